@@ -1,0 +1,24 @@
+"""The array namespace that all of talweg's arithmetic is written against. Internal."""
+
+from importlib import import_module
+
+from talweg.ops.base import Array, Ops
+from talweg.ops.numpy import xp as host
+
+__all__ = ["Array", "Ops", "framework_of", "host", "namespace"]
+
+_FRAMEWORKS = {"torch": "torch", "jax": "jax", "jaxlib": "jax", "tensorflow": "tensorflow"}
+
+
+def framework_of(x: object) -> str:
+    """Name the library that owns `x`, without importing any. Python numbers count as NumPy's."""
+    for cls in type(x).__mro__:
+        if framework := _FRAMEWORKS.get(cls.__module__.partition(".")[0]):
+            return framework
+    return "numpy"
+
+
+def namespace(x: object) -> Ops:
+    """The namespace whose operations accept `x`."""
+    framework = framework_of(x)
+    return host if framework == "numpy" else import_module(f"talweg.ops.{framework}").xp

@@ -1,0 +1,175 @@
+"""What a namespace offers, spelled for a library that follows NumPy's names."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias, TypeVar
+
+Array: TypeAlias = Any
+"""An array of any framework, or a Python number standing in for one of shape ()."""
+
+Axes: TypeAlias = int | tuple[int, ...] | None
+T = TypeVar("T")
+
+
+class Ops:
+    """The operations that portable code may use, besides operators, slices and `.shape`.
+
+    Data types are named by strings such as "float32". Reductions over given axes keep them, with
+    length 1; `axis=None` gives shape (). Matrix operations act on the last two axes. Use `matmul`
+    and not `@`, which runs at reduced precision in JAX on accelerators.
+    """
+
+    lib: Any
+
+    # Types and creation
+
+    def dtype(self, x: Array) -> str:
+        return str(x.dtype)
+
+    def astype(self, x: Array, dtype: str) -> Array:
+        return self.lib.asarray(x, dtype=dtype)
+
+    def widest_float(self, like: Array = None) -> str:
+        """float64 where the framework and the device of `like` allow it, else float32."""
+        return "float64"
+
+    def real(self, x: Array) -> Array:
+        """`x`, typically a step count, in the widest float type."""
+        return self.astype(x, self.widest_float(x))
+
+    def round_to(self, x: Array, dtype: str) -> Array:
+        """The values that `x` would have if stored as `dtype`, still in its own type."""
+        return self.astype(self.astype(x, dtype), self.dtype(x))
+
+    def full(self, shape: Sequence[int], value: float, dtype: str, like: Array = None) -> Array:
+        """A constant array, on the device of `like`."""
+        return self.lib.full(tuple(shape), value, dtype=dtype)
+
+    def arange(self, n: int, like: Array = None) -> Array:
+        """0 to n − 1 as int32, on the device of `like`."""
+        return self.lib.arange(n, dtype="int32")
+
+    def eye(self, n: int, like: Array) -> Array:
+        """The identity matrix, with the type and device of `like`."""
+        return self.lib.eye(n, dtype=like.dtype)
+
+    # Element-wise
+
+    def sqrt(self, x: Array) -> Array:
+        return self.lib.sqrt(x)
+
+    def sign(self, x: Array) -> Array:
+        return self.lib.sign(x)
+
+    def exp(self, x: Array) -> Array:
+        return self.lib.exp(x)
+
+    def expm1(self, x: Array) -> Array:
+        return self.lib.expm1(x)
+
+    def log(self, x: Array) -> Array:
+        return self.lib.log(x)
+
+    def cos(self, x: Array) -> Array:
+        return self.lib.cos(x)
+
+    def floor(self, x: Array) -> Array:
+        return self.lib.floor(x)
+
+    def isfinite(self, x: Array) -> Array:
+        return self.lib.isfinite(x)
+
+    def maximum(self, a: Array, b: Array) -> Array:
+        return self.lib.maximum(a, b)
+
+    def minimum(self, a: Array, b: Array) -> Array:
+        return self.lib.minimum(a, b)
+
+    def where(self, condition: Array, a: Array, b: Array) -> Array:
+        return self.lib.where(condition, a, b)
+
+    def one_minus_power(self, base: Array, exponent: Array) -> Array:
+        """1 − base^exponent for base ≥ 0, without the cancellation near base = 1."""
+        if isinstance(base, int | float):  # take the logarithm in float64, whatever `lib` has
+            log = math.log(max(base, 1e-30))
+        else:
+            log = self.log(self.maximum(self.real(base), 1e-30))
+        return -self.expm1(self.real(exponent) * log)
+
+    # Reductions
+
+    def sum(self, x: Array, axis: Axes = None) -> Array:
+        return self.lib.sum(x, axis=axis, keepdims=axis is not None)
+
+    def max(self, x: Array, axis: Axes = None) -> Array:
+        return self.lib.max(x, axis=axis, keepdims=axis is not None)
+
+    def all(self, x: Array, axis: Axes = None) -> Array:
+        return self.lib.all(x, axis=axis, keepdims=axis is not None)
+
+    def mean(self, x: Array, axis: int | tuple[int, ...]) -> Array:
+        axes = (axis,) if isinstance(axis, int) else axis
+        return self.sum(x, axes) / math.prod(x.shape[i] for i in axes)
+
+    def norm(self, x: Array) -> Array:
+        """The Frobenius norm of each matrix."""
+        return self.sqrt(self.sum(x * x, (-2, -1)))
+
+    # Rearranging
+
+    def reshape(self, x: Array, shape: Sequence[int]) -> Array:
+        return self.lib.reshape(x, tuple(shape))
+
+    def permute(self, x: Array, axes: Sequence[int]) -> Array:
+        return self.lib.transpose(x, tuple(axes))
+
+    def transpose(self, x: Array) -> Array:
+        rank = len(x.shape)
+        return self.permute(x, (*range(rank - 2), rank - 1, rank - 2))
+
+    def broadcast_to(self, x: Array, shape: Sequence[int]) -> Array:
+        return self.lib.broadcast_to(x, tuple(shape))
+
+    def concat(self, arrays: Sequence[Array], axis: int = 0) -> Array:
+        return arrays[0] if len(arrays) == 1 else self.lib.concat(list(arrays), axis)
+
+    def argsort(self, x: Array) -> Array:
+        """The stable ascending order along the last axis."""
+        return self.lib.argsort(x, axis=-1, stable=True)
+
+    def take_columns(self, x: Array, order: Array) -> Array:
+        """The columns of each matrix (..., r, c), in that matrix's `order` (..., 1, c)."""
+        return self.lib.take_along_axis(x, order, axis=-1)
+
+    # Matrices. A decomposition that fails returns NaN in place of raising.
+
+    def matmul(self, a: Array, b: Array) -> Array:
+        return self.lib.matmul(a, b)
+
+    def matmul_add(self, c: Array, a: Array, b: Array, keep: Array, scale: Array) -> Array:
+        """keep·c + scale·ab, in one pass where the framework can."""
+        return keep * c + scale * self.matmul(a, b)
+
+    def eigh(self, a: Array) -> tuple[Array, Array]:
+        """Ascending eigenvalues, and eigenvectors in columns."""
+        return self.lib.linalg.eigh(a)
+
+    def svd(self, a: Array) -> tuple[Array, Array, Array]:
+        """U, the singular values and Vᵀ of square matrices."""
+        return self.lib.linalg.svd(a)
+
+    def qr(self, a: Array) -> Array:
+        """The orthogonal factor of square matrices."""
+        return self.lib.linalg.qr(a)[0]
+
+    # Control flow. In an eager framework, each test of a device value waits for the device.
+
+    def cond(self, condition: Array, then: Callable[[], T], otherwise: Callable[[], T]) -> T:
+        """Run one branch only. Both return the same structure, shapes and types."""
+        return then() if condition else otherwise()
+
+    def while_loop(self, condition: Callable[[T], Array], body: Callable[[T], T], carry: T) -> T:
+        """Iterate on a tuple of arrays that keep their shapes and types."""
+        while condition(carry):
+            carry = body(carry)
+        return carry

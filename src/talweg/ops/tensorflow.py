@@ -1,0 +1,99 @@
+"""The namespace on TensorFlow tensors, eager or in a graph."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from talweg.ops.base import Array, Axes, Ops, T
+
+
+def _tensor(x: Array) -> Array:
+    """TensorFlow would round a Python float through float32."""
+    return x if tf.is_tensor(x) else tf.constant(x, tf.float64)
+
+
+def _alike(a: Array, b: Array) -> tuple[Array, Array]:
+    dtype = next((x.dtype for x in (a, b) if tf.is_tensor(x)), tf.float64)
+    return tf.convert_to_tensor(a, dtype), tf.convert_to_tensor(b, dtype)
+
+
+def _unary(function: Callable[[Array], Array]) -> Any:
+    return lambda self, x: function(_tensor(x))
+
+
+class TensorFlowOps(Ops):
+    lib = tf
+
+    def dtype(self, x: Array) -> str:
+        return tf.as_dtype(x.dtype).name
+
+    def astype(self, x: Array, dtype: str) -> Array:
+        return tf.cast(_tensor(x), dtype)
+
+    def round_to(self, x: Array, dtype: str) -> Array:
+        # XLA may drop a pair of casts as "excess precision", but not what is done to the bits.
+        narrow = tf.cast(x, dtype)
+        bits = tf.bitcast(narrow, f"int{8 * narrow.dtype.size}")
+        magnitude = tf.bitcast(tf.bitwise.bitwise_and(bits, bits.dtype.max), dtype)
+        return tf.sign(x) * tf.cast(magnitude, x.dtype)
+
+    def full(self, shape: Sequence[int], value: float, dtype: str, like: Array = None) -> Array:
+        return tf.fill(tuple(shape), self.astype(value, dtype))
+
+    def arange(self, n: int, like: Array = None) -> Array:
+        return tf.range(n, dtype=tf.int32)
+
+    def eye(self, n: int, like: Array) -> Array:
+        return tf.eye(n, dtype=like.dtype)
+
+    sqrt = _unary(tf.sqrt)
+    sign = _unary(tf.sign)
+    exp = _unary(tf.exp)
+    expm1 = _unary(tf.math.expm1)
+    log = _unary(tf.math.log)
+    cos = _unary(tf.cos)
+    floor = _unary(tf.floor)
+    isfinite = _unary(tf.math.is_finite)
+
+    def maximum(self, a: Array, b: Array) -> Array:
+        return tf.maximum(*_alike(a, b))
+
+    def minimum(self, a: Array, b: Array) -> Array:
+        return tf.minimum(*_alike(a, b))
+
+    def where(self, condition: Array, a: Array, b: Array) -> Array:
+        return tf.where(condition, *_alike(a, b))
+
+    def sum(self, x: Array, axis: Axes = None) -> Array:
+        return tf.reduce_sum(x, axis, keepdims=axis is not None)
+
+    def max(self, x: Array, axis: Axes = None) -> Array:
+        return tf.reduce_max(x, axis, keepdims=axis is not None)
+
+    def all(self, x: Array, axis: Axes = None) -> Array:
+        return tf.reduce_all(x, axis, keepdims=axis is not None)
+
+    def argsort(self, x: Array) -> Array:
+        return tf.argsort(x, axis=-1, stable=True)
+
+    def take_columns(self, x: Array, order: Array) -> Array:
+        return tf.gather(x, order[..., 0, :], axis=-1, batch_dims=len(x.shape) - 2)
+
+    def eigh(self, a: Array) -> tuple[Array, Array]:
+        return tf.linalg.eigh(a)
+
+    def svd(self, a: Array) -> tuple[Array, Array, Array]:
+        values, u, v = tf.linalg.svd(a)
+        return u, values, self.transpose(v)
+
+    def cond(self, condition: Array, then: Callable[[], T], otherwise: Callable[[], T]) -> T:
+        if tf.is_symbolic_tensor(condition):
+            return tf.cond(condition, then, otherwise)
+        return super().cond(condition, then, otherwise)
+
+    def while_loop(self, condition: Callable[[T], Array], body: Callable[[T], T], carry: T) -> T:
+        return tf.while_loop(condition, lambda values: (body(values),), (carry,))[0]
+
+
+xp = TensorFlowOps()

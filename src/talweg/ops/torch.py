@@ -1,0 +1,88 @@
+"""The namespace on torch tensors."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from talweg.ops.base import Array, Axes, Ops
+
+
+def _device(like: Array) -> torch.device | None:
+    return like.device if isinstance(like, torch.Tensor) else None
+
+
+def _attempt(solver: Callable[[torch.Tensor], Any], a: torch.Tensor) -> Any:
+    """The solver's result, or None if it gave up. Backends report that as any RuntimeError."""
+    try:
+        return solver(a)
+    except (torch.OutOfMemoryError, NotImplementedError):
+        raise
+    except RuntimeError:
+        return None
+
+
+class TorchOps(Ops):
+    lib = torch
+
+    def dtype(self, x: Array) -> str:
+        return str(x.dtype).removeprefix("torch.")
+
+    def astype(self, x: Array, dtype: str) -> Array:
+        return torch.as_tensor(x, dtype=getattr(torch, dtype))
+
+    def widest_float(self, like: Array = None) -> str:
+        return "float32" if getattr(like, "is_mps", False) else "float64"
+
+    def full(self, shape: Sequence[int], value: float, dtype: str, like: Array = None) -> Array:
+        return torch.full(tuple(shape), value, dtype=getattr(torch, dtype), device=_device(like))
+
+    def arange(self, n: int, like: Array = None) -> Array:
+        return torch.arange(n, dtype=torch.int32, device=_device(like))
+
+    def eye(self, n: int, like: Array) -> Array:
+        return torch.eye(n, dtype=like.dtype, device=like.device)
+
+    def maximum(self, a: Array, b: Array) -> Array:
+        return torch.clamp(a, min=b) if isinstance(a, torch.Tensor) else torch.clamp(b, min=a)
+
+    def minimum(self, a: Array, b: Array) -> Array:
+        return torch.clamp(a, max=b) if isinstance(a, torch.Tensor) else torch.clamp(b, max=a)
+
+    def where(self, condition: Array, a: Array, b: Array) -> Array:
+        if isinstance(condition, bool):
+            return a if condition else b
+        if not isinstance(a, torch.Tensor) and not isinstance(b, torch.Tensor):
+            a = self.full((), a, self.widest_float(condition), condition)
+        return torch.where(condition, a, b)
+
+    def max(self, x: Array, axis: Axes = None) -> Array:
+        return x.max() if axis is None else x.amax(axis, keepdim=True)
+
+    def permute(self, x: Array, axes: Sequence[int]) -> Array:
+        return x.permute(tuple(axes))
+
+    def argsort(self, x: Array) -> Array:
+        return x.argsort(dim=-1, stable=True)
+
+    def take_columns(self, x: Array, order: Array) -> Array:
+        return x.gather(-1, order.expand(x.shape))
+
+    def matmul_add(self, c: Array, a: Array, b: Array, keep: Array, scale: Array) -> Array:
+        if a.ndim == 3 and isinstance(keep, int | float) and isinstance(scale, int | float):
+            return torch.baddbmm(c, a, b, beta=keep, alpha=scale)
+        return super().matmul_add(c, a, b, keep, scale)
+
+    def eigh(self, a: Array) -> tuple[Array, Array]:
+        return _attempt(torch.linalg.eigh, a) or (a[..., 0] * torch.nan, a * torch.nan)
+
+    def svd(self, a: Array) -> tuple[Array, Array, Array]:
+        result = _attempt(torch.linalg.svd, a)
+        return result or (a * torch.nan, a[..., 0] * torch.nan, a * torch.nan)
+
+    def qr(self, a: Array) -> Array:
+        result = _attempt(torch.linalg.qr, a)
+        return result[0] if result else a * torch.nan
+
+
+xp = TorchOps()

@@ -1,0 +1,121 @@
+"""What a schedule is, and the ways to combine schedules."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Annotated, Any, TypeAlias
+
+import numpy as np
+
+from talweg._config import Config, Count, Range
+from talweg.ops import Array, Ops, namespace
+
+_SAMPLED_STEPS = np.concatenate([[0], np.geomspace(1, 2**31 - 1, 128).astype(np.int64)])
+
+
+class Schedule(Config, family="schedule"):
+    """A function of the step: the number of updates already applied, 0 at first.
+
+    Call it on a Python int for a float, or on an array of NumPy, torch, JAX or TensorFlow, traced
+    or not, for an array. `a * b` is a schedule too. To write one, subclass this as a frozen
+    dataclass and define `at`.
+    """
+
+    def at(self, xp: Ops, step: Array) -> Array:
+        """The value at `step`, with the shape of `step`."""
+        raise NotImplementedError
+
+    def __call__(self, step: Array) -> Array:
+        value = self.at(namespace(step), step)
+        return float(value) if isinstance(step, int | float) else value
+
+    def __mul__(self, other: "Schedule | float") -> "Product":
+        if not isinstance(other, Schedule | int | float):
+            return NotImplemented
+        return Product(_factors(self) + _factors(other))
+
+    __rmul__ = __mul__
+
+    def _samples(self) -> Iterable[float]:
+        with np.errstate(all="ignore"):
+            return self(_SAMPLED_STEPS).tolist()
+
+
+Rate: TypeAlias = Annotated[float | Schedule, Range(0)]
+Beta: TypeAlias = Annotated[float | Schedule, Range(0, 1, "[)")]
+Share: TypeAlias = Annotated[float | Schedule, Range(0, 1)]
+
+
+def evaluate(xp: Ops, setting: Any, step: Array) -> Any:
+    """A setting at `step`: schedules are read, alone or in a tuple, and the rest is left as is."""
+    if isinstance(setting, tuple):
+        return tuple(evaluate(xp, item, step) for item in setting)
+    return setting.at(xp, step) if isinstance(setting, Schedule) else setting
+
+
+def progress(xp: Ops, step: Array, begin: int, length: int) -> Array:
+    """Rises from 0 at `begin` to 1 over `length` steps; a jump at `begin` if the length is 0."""
+    if length == 0:
+        return xp.where(step >= begin, 1.0, 0.0)
+    return xp.real(xp.minimum(xp.maximum(step - begin, 0), length)) / length
+
+
+def blend(start: float, end: float, weight: Array) -> Array:
+    """Exactly `start` at weight 1 and `end` at weight 0."""
+    return start * weight + end * (1 - weight)
+
+
+def _factors(x: Schedule | float) -> tuple[Schedule, ...]:
+    if isinstance(x, Product):
+        return x.factors
+    return (x if isinstance(x, Schedule) else Constant(x),)
+
+
+@dataclass(frozen=True)
+class Constant(Schedule):
+    """The same `value` at every step."""
+
+    value: float = 1.0
+
+    def at(self, xp: Ops, step: Array) -> Array:
+        return xp.real(step) * 0 + self.value
+
+
+@dataclass(frozen=True)
+class Product(Schedule):
+    """The product of `factors`: what `a * b` builds."""
+
+    factors: tuple[Schedule, ...]
+
+    def at(self, xp: Ops, step: Array) -> Array:
+        result = Constant().at(xp, step)
+        for factor in self.factors:
+            result = result * factor.at(xp, step)
+        return result
+
+
+@dataclass(frozen=True)
+class Join(Schedule):
+    """One schedule after another. Each takes over at its boundary and counts from 0 there."""
+
+    schedules: tuple[Schedule, ...]
+    boundaries: tuple[Count, ...]
+
+    def _check(self) -> None:
+        check_boundaries("Join", self.boundaries, "schedules", len(self.schedules))
+
+    def at(self, xp: Ops, step: Array) -> Array:
+        result = self.schedules[0].at(xp, step)
+        for start, schedule in zip(self.boundaries, self.schedules[1:], strict=True):
+            later = schedule.at(xp, xp.maximum(step - start, 0))
+            result = xp.where(step >= start, later, result)
+        return result
+
+
+def check_boundaries(owner: str, boundaries: tuple[int, ...], parts: str, count: int) -> None:
+    if count != len(boundaries) + 1:
+        raise ValueError(
+            f"{owner}: {len(boundaries)} boundaries need {len(boundaries) + 1} {parts}, got {count}"
+        )
+    if any(a > b for a, b in pairwise(boundaries)):
+        raise ValueError(f"{owner}: boundaries must be in rising order, got {boundaries}")
