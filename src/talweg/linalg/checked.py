@@ -1,0 +1,85 @@
+"""The inverse root as users call it: arguments checked before, and the result after."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from talweg._config import Config, NonNegative, Size
+from talweg.linalg.products import power
+from talweg.linalg.roots import Method, solution
+from talweg.ops import Array, Ops, framework_of, namespace
+
+
+class InverseRoot(NamedTuple):
+    """The `root` H of each matrix, its `residual` ‖Hᵖ(A + δI) − I‖, and whether it `converged`."""
+
+    root: Array
+    residual: Array
+    converged: Array
+
+
+@dataclass(frozen=True)
+class _Arguments(Config):
+    p: Size
+    method: Method
+    damping: NonNegative
+    relative_damping: NonNegative
+
+
+_Arguments.__name__ = "inverse_root"  # the name that error messages start with
+
+
+def inverse_root(
+    a: Array,
+    p: int,
+    *,
+    method: Method = "eigh",
+    damping: float = 0.0,
+    relative_damping: float = 0.0,
+) -> InverseRoot:
+    """(A + δI)^(−1/p) of symmetric positive semi-definite matrices (..., n, n).
+
+    δ = damping + relative_damping·λmax. `a` is an array of NumPy, torch, JAX or TensorFlow, traced
+    or not; of the other arguments only `damping` may be traced. Half precision gives a float32 root.
+
+    The residual is a Frobenius norm, measured on the returned root in float64 where the framework
+    has it. `converged` means that it is below 0.02 in float32 or 1e-4 in float64, which bounds the
+    root's relative error by about as much over p. A matrix with no root raises nothing: it comes
+    back unconverged, and the others in its batch are unaffected.
+    """
+    given = _Arguments(p, method, damping, relative_damping)
+    try:
+        relative_damping = float(given.relative_damping)
+    except TypeError:
+        raise TypeError("inverse_root: relative_damping cannot be traced") from None
+    xp = namespace(a)
+    a = _matrices(xp, np.asarray(a) if framework_of(a) == "numpy" else a)
+    root, ok, delta = solution(xp, a, given.p, given.method, given.damping, relative_damping)
+    with np.errstate(all="ignore"):
+        residual = _residual(xp, xp.real(root), xp.real(a), xp.real(delta), given.p)
+        residual = xp.astype(residual, xp.dtype(a))
+    converged = ok & (residual < _TOLERANCE[xp.dtype(a)])
+    return InverseRoot(root, residual[..., 0, 0], converged[..., 0, 0])
+
+
+_TOLERANCE = {"float32": 0.02, "float64": 1e-4}
+
+
+def _matrices(xp: Ops, a: Array) -> Array:
+    """`a` in the type that its root will have."""
+    shape, dtype = tuple(a.shape), xp.dtype(a)
+    if len(shape) < 2 or shape[-1] != shape[-2] or not shape[-1]:
+        raise ValueError(
+            f"inverse_root needs square matrices (..., n, n), n ≥ 1, got shape {shape}"
+        )
+    if dtype.startswith(("int", "uint")):
+        return xp.real(a)
+    if dtype not in ("float16", "bfloat16", "float32", "float64"):
+        raise TypeError(f"inverse_root needs real matrices of at most 64 bits, got {dtype}")
+    return xp.astype(a, "float64" if dtype == "float64" else "float32")
+
+
+def _residual(xp: Ops, root: Array, a: Array, delta: Array, p: int) -> Array:
+    eye = xp.eye(a.shape[-1], a)
+    return xp.norm(xp.matmul(power(xp, root, p), a + delta * eye) - eye)

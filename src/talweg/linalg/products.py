@@ -1,0 +1,46 @@
+"""Powers and the largest eigenvalue of symmetric matrices, from matrix products alone."""
+
+import numpy as np
+
+from talweg.ops import Array, Ops
+
+MATRIX = (-2, -1)
+
+# After k squarings the largest eigenvalue is at worst ln(n)/2^(k+1) too low, and usually exact.
+_SQUARINGS = {"float32": 8, "float64": 24}
+
+
+def epsilon(xp: Ops, a: Array) -> float:
+    """The spacing of the numbers near 1 in the type of `a`."""
+    return float(np.finfo(xp.dtype(a)).eps)
+
+
+def flush(xp: Ops, a: Array) -> Array:
+    """Zero the negligible entries of a matrix of size about 1, before they breed denormals."""
+    return xp.where(abs(a) < epsilon(xp, a) ** 2, 0.0, a)
+
+
+def power(xp: Ops, a: Array, p: int) -> Array:
+    """Aᵖ for p ≥ 1, by repeated squaring."""
+    if p == 1:
+        return a
+    even = power(xp, xp.matmul(a, a), p // 2)
+    return xp.matmul(even, a) if p % 2 else even
+
+
+def largest_eigenvalue(xp: Ops, a: Array) -> tuple[Array, float]:
+    """λmax of semi-definite matrices of size about 1, and a factor that makes it an upper bound.
+
+    The estimate is tr(A^(2m+1))/tr(A^2m), which lies between λmax/n^(1/2m) and λmax. Unlike power
+    iteration it has no starting vector, so no matrix can hide its top eigenvector from it.
+    """
+    squarings = _SQUARINGS[xp.dtype(a)]
+    size = xp.max(abs(a), MATRIX)
+    eye = xp.eye(a.shape[-1], a)
+    weights = xp.where(size > 0, a, eye)
+    for _ in range(squarings + 1):
+        weights = flush(xp, weights / xp.norm(weights))
+        weights = xp.matmul(weights, weights)
+    # The trace of the weights is 1. No entry exceeds λmax, which keeps indefinite input harmless.
+    estimate = xp.maximum(xp.sum(weights * a, MATRIX), size)
+    return estimate, a.shape[-1] ** 0.5 ** (squarings + 1)
