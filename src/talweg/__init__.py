@@ -1,3 +1,63 @@
-"""One training recipe, run natively in PyTorch, JAX and Keras."""
+"""One training recipe, run natively in PyTorch, JAX and Keras.
+
+Importing this package loads no framework: `talweg.torch`, `talweg.jax` and `talweg.keras` load on
+first use.
+"""
+
+from importlib import import_module as _import_module
+from types import ModuleType as _ModuleType
+from typing import TYPE_CHECKING as _TYPE_CHECKING
+
+from talweg import linalg, schedules
+from talweg.clipping import Clip
+from talweg.pruning import Prune
+from talweg.recipe import Recipe
+from talweg.rules import (
+    QHM,
+    SGD,
+    SOAP,
+    Adafactor,
+    Adam,
+    AdamW,
+    AddSign,
+    Muon,
+    PowerSign,
+    QHAdam,
+    Rule,
+    Shampoo,
+)
 
 __version__ = "0.1.0"
+
+__all__ = [
+    "QHM",
+    "SGD",
+    "SOAP",
+    "Adafactor",
+    "Adam",
+    "AdamW",
+    "AddSign",
+    "Clip",
+    "Muon",
+    "PowerSign",
+    "Prune",
+    "QHAdam",
+    "Recipe",
+    "Rule",
+    "Shampoo",
+    "linalg",
+    "schedules",
+]
+
+if _TYPE_CHECKING:
+    from talweg import jax as jax
+    from talweg import keras as keras
+    from talweg import nn as nn
+    from talweg import race as race
+    from talweg import torch as torch
+else:
+
+    def __getattr__(name: str) -> _ModuleType:
+        if name in ("jax", "keras", "nn", "race", "torch"):
+            return _import_module(f"talweg.{name}")
+        raise AttributeError(f"module 'talweg' has no attribute {name!r}")

@@ -50,8 +50,9 @@ Size: TypeAlias = Annotated[int, Range(1)]
 class Config:
     """The base of rules, schedules and the other parts of a recipe, each a frozen dataclass.
 
-    A subclass declared with `family="rule"` heads a family, whose members are found by `name`.
-    Arrays of shape () and tracers pass for floats, for `optax.inject_hyperparams`.
+    A subclass declared with `family="rule"` heads a family, whose members are found by `name`,
+    apart from those declared `abstract`. Arrays of shape () and tracers pass for floats, for the
+    sake of `optax.inject_hyperparams`.
     """
 
     name: ClassVar[str]
@@ -59,11 +60,11 @@ class Config:
     _members: ClassVar[dict[str, type[Any]]]
     __dataclass_fields__: ClassVar[dict[str, Any]]
 
-    def __init_subclass__(cls, family: str | None = None) -> None:
+    def __init_subclass__(cls, family: str | None = None, abstract: bool = False) -> None:
         cls.name = vars(cls).get("name") or cls._default_name()
         if family:
             cls._family, cls._members = family, {}
-        elif cls._family and not cls.__name__.startswith("_"):
+        elif cls._family and not abstract:
             cls._members[cls.name] = cls
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
@@ -126,7 +127,7 @@ class Config:
 def hints(cls: type[Config]) -> dict[str, Any]:
     """The annotation of each argument of `cls`, in order."""
     annotations = typing.get_type_hints(cls, include_extras=True)
-    return {key: annotations[key] for key in annotations if _is_argument(annotations[key])}
+    return {field.name: annotations[field.name] for field in dataclasses.fields(cls)}
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:
@@ -135,10 +136,6 @@ def suggest(word: str, choices: Iterable[str]) -> str:
     folded = {choice.lower(): choice for choice in choices}
     near = difflib.get_close_matches(word.lower(), folded, n=1)
     return f"did you mean {folded[near[0]]!r}?" if near else f"choose from: {', '.join(choices)}"
-
-
-def _is_argument(hint: Any) -> bool:
-    return typing.get_origin(hint) is not ClassVar and hint is not dataclasses.KW_ONLY
 
 
 def _fold(name: str) -> str:

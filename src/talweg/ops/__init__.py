@@ -5,7 +5,7 @@ from importlib import import_module
 from talweg.ops.base import Array, Ops
 from talweg.ops.numpy import xp as host
 
-__all__ = ["Array", "Ops", "framework_of", "host", "namespace"]
+__all__ = ["Array", "Ops", "framework_of", "host", "namespace", "work_dtype"]
 
 _FRAMEWORKS = {"torch": "torch", "jax": "jax", "jaxlib": "jax", "tensorflow": "tensorflow"}
 
@@ -22,3 +22,8 @@ def namespace(x: object) -> Ops:
     """The namespace whose operations accept `x`."""
     framework = framework_of(x)
     return host if framework == "numpy" else import_module(f"talweg.ops.{framework}").xp
+
+
+def work_dtype(*dtypes: str) -> str:
+    """The type of state and of arithmetic for these types of parameter: float32 or wider."""
+    return "float64" if "float64" in dtypes else "float32"

@@ -1,0 +1,142 @@
+"""A parameter's canonical (batch, out, in) view, and the blocks that a rule cuts it into."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TypeAlias
+
+from talweg.ops import Array, Ops
+
+Shape: TypeAlias = tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Layout:
+    """What each axis of a parameter means, one letter an axis.
+
+    `b` marks a batch of independent matrices, `o` outputs and `i` inputs; any other letter is
+    spatial and joins the inputs. A dense weight is "oi" in torch and "io" in Keras and Flax, and a
+    convolution "oihw" and "hwio". The canonical order is that of torch: b, o, i, spatial.
+    """
+
+    shape: Shape
+    axes: str
+
+    @cached_property
+    def order(self) -> tuple[int, ...]:
+        """The axes in canonical order."""
+        rank = {"b": 0, "o": 1, "i": 2}
+        return tuple(sorted(range(len(self.shape)), key=lambda i: rank.get(self.axes[i], 3)))
+
+    @cached_property
+    def dims(self) -> tuple[int, int, int]:
+        """The sizes (batch, out, in)."""
+        sizes = [1, 1, 1]
+        for size, letter in zip(self.shape, self.axes, strict=True):
+            sizes[{"b": 0, "o": 1}.get(letter, 2)] *= size
+        return sizes[0], sizes[1], sizes[2]
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    def matrices(self, block_size: int | None = None) -> "View":
+        """The canonical view, with each axis cut into pieces of `block_size` and a remainder."""
+        return View(self.shape, self.order, self.dims, block_size)
+
+
+@dataclass(frozen=True)
+class Cut:
+    """`count` pieces of `size` along one axis, from `start` on."""
+
+    start: int
+    count: int
+    size: int
+
+    @property
+    def span(self) -> slice:
+        return slice(self.start, self.start + self.count * self.size)
+
+
+@dataclass(frozen=True)
+class View:
+    """How a rule sees a parameter: as stacks (n, ..., rows, columns) of n independent blocks.
+
+    The parameter's axes are put in `order` and reshaped to `dims`. Blocks are never padded, which
+    would add false eigenvalues, so `block_size` makes up to four stacks: the whole blocks, and
+    those along the right edge, along the bottom edge and in the corner.
+    """
+
+    shape: Shape
+    order: tuple[int, ...]
+    dims: Shape
+    block_size: int | None = None
+
+    @cached_property
+    def stacks(self) -> tuple[Shape, ...]:
+        """The shape of each stack."""
+        n, *inner = self.dims[:-2]
+        return tuple(
+            (n * rows.count * columns.count, *inner, rows.size, columns.size)
+            for rows in self._cuts(-2)
+            for columns in self._cuts(-1)
+        )
+
+    @cached_property
+    def is_reshape(self) -> bool:
+        """Whether the stacks, laid end to end, hold the elements in the parameter's own order."""
+        moved = [axis for axis in self.order if self.shape[axis] > 1]
+        whole_rows = self._cuts(-1) == [Cut(0, 1, self.dims[-1])]
+        return moved == sorted(moved) and whole_rows and 1 in (self.dims[0], len(self.stacks))
+
+    def arrange(self, xp: Ops, x: Array) -> Array:
+        """The parameter as one array of shape `dims`."""
+        return xp.reshape(xp.permute(x, self.order), self.dims)
+
+    def restore(self, xp: Ops, x: Array) -> Array:
+        """The inverse of `arrange`."""
+        ordered = xp.reshape(x, [self.shape[axis] for axis in self.order])
+        return xp.permute(ordered, [self.order.index(axis) for axis in range(len(self.shape))])
+
+    def split(self, xp: Ops, x: Array) -> list[Array]:
+        """The parameter's stacks."""
+        x = self.arrange(xp, x)
+        if self.stacks == (self.dims,):
+            return [x]
+        stacks = []
+        for rows in self._cuts(-2):
+            for columns in self._cuts(-1):
+                grid = (-1, rows.count, rows.size, columns.count, columns.size)
+                blocks = xp.permute(xp.reshape(x[:, rows.span, columns.span], grid), _SWAP)
+                stacks.append(xp.reshape(blocks, (-1, rows.size, columns.size)))
+        return stacks
+
+    def merge(self, xp: Ops, stacks: Sequence[Array]) -> Array:
+        """The inverse of `split`."""
+        if self.stacks == (self.dims,):
+            return self.restore(xp, stacks[0])
+        remaining, bands = iter(stacks), []
+        for rows in self._cuts(-2):
+            band = []
+            for columns in self._cuts(-1):
+                grid = (-1, rows.count, columns.count, rows.size, columns.size)
+                region = (-1, rows.count * rows.size, columns.count * columns.size)
+                band.append(
+                    xp.reshape(xp.permute(xp.reshape(next(remaining), grid), _SWAP), region)
+                )
+            bands.append(xp.concat(band, 2))
+        return self.restore(xp, xp.concat(bands, 1))
+
+    def _cuts(self, axis: int) -> list[Cut]:
+        length = self.dims[axis]
+        size = self.block_size or length
+        count, rest = divmod(length, size)
+        return [
+            cut
+            for cut in (Cut(0, count, size), Cut(count * size, 1, rest))
+            if cut.count and cut.size
+        ]
+
+
+_SWAP = (0, 1, 3, 2, 4)  # between a grid's (row, within row, column, within column) and its blocks

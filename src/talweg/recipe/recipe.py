@@ -1,0 +1,70 @@
+"""The recipe: everything that happens between a gradient and the next weights."""
+
+from collections.abc import Mapping
+from dataclasses import KW_ONLY, dataclass
+
+from talweg._config import Config, WrongType
+from talweg.clipping import Clip
+from talweg.ops import Array, Ops
+from talweg.pruning import Prune
+from talweg.rules import Rule
+from talweg.schedules.base import Schedule, evaluate
+
+
+@dataclass(frozen=True)
+class Recipe(Config):
+    """An update rule with its schedule, clipping and pruning.
+
+    Args:
+        rule: How gradients become steps. A matrix rule passes vectors, scalars, embeddings and the
+            output head to AdamW at the same rate.
+        schedule: Multiplies the rate of every rule, overrides included.
+        clip: Limits the global norm of the gradients.
+        prune: Keeps a share of the weights at exactly zero.
+        overrides: Other rules for the parameters whose names match shell-style patterns. The first
+            match wins, and "." and "/" are the same character.
+        skip_nonfinite: Skip, and count, a step whose gradient norm is NaN or infinite. None means
+            on if there is a `clip`, where the norm is measured anyway.
+        kahan: Carry what rounding takes from the steps of bfloat16 and float16 weights into the
+            next step, at four bytes a weight.
+        lazy: Under a sparse gradient, touch only the rows present. The other rows' state and
+            weight decay stand still, so the result is not the dense one.
+    """
+
+    rule: Rule
+    schedule: Schedule | None = None
+    clip: Clip | None = None
+    prune: Prune | None = None
+    overrides: Mapping[str, Rule] | None = None
+    skip_nonfinite: bool | None = None
+    _: KW_ONLY
+    kahan: bool = False
+    lazy: bool = False
+
+    def _check(self) -> None:
+        object.__setattr__(self, "overrides", self.overrides or {})
+        lowest = min(self.schedule._samples()) if self.schedule else 0
+        if lowest < 0:
+            raise ValueError(f"Recipe: schedule must stay at least 0, but it reaches {lowest:g}")
+
+    def __hash__(self) -> int:
+        return hash((self.rule, self.schedule, self.clip, self.prune))
+
+    @property
+    def guarded(self) -> bool:
+        """Whether non-finite steps are skipped."""
+        return self.clip is not None if self.skip_nonfinite is None else self.skip_nonfinite
+
+    def rate(self, xp: Ops, rule: Rule, step: Array) -> Array:
+        """The rate of one of this recipe's rules at `step`."""
+        lr = evaluate(xp, rule.lr, step)
+        return lr if self.schedule is None else lr * self.schedule.at(xp, step)
+
+
+def as_recipe(recipe: Recipe | Rule) -> Recipe:
+    """A bare rule serves wherever a recipe does."""
+    if isinstance(recipe, Rule):
+        return Recipe(recipe)
+    if not isinstance(recipe, Recipe):
+        raise WrongType(f"expected a Recipe or a rule such as talweg.AdamW(), got {recipe!r}")
+    return recipe

@@ -1,0 +1,113 @@
+"""What a rule is."""
+
+from dataclasses import dataclass
+from types import SimpleNamespace
+from typing import ClassVar, Self, TypeAlias
+
+from talweg._config import Config, hints
+from talweg.layout import Layout, Shape, View
+from talweg.ops import Array, Ops
+from talweg.schedules.base import Rate, evaluate
+
+State: TypeAlias = dict[str, Array]
+Scalars = SimpleNamespace
+"""Numbers and flags that hold for a whole step, by name."""
+
+
+@dataclass(frozen=True)
+class Slot:
+    """One array of state: its shape and first value. It is float32, or float64 like its weight."""
+
+    shape: Shape
+    fill: float = 0.0
+
+
+class Rule(Config, family="rule"):
+    """A frozen dataclass of hyper-parameters, with three pure methods.
+
+    `update` is traced, so it takes every number from `scalars` and none from `self`: that is how
+    a new rate or momentum takes effect without a new kernel.
+    """
+
+    lr: Rate
+    weight_decay: Rate
+
+    def view(self, layout: Layout) -> View | None:
+        """The stacks that `update` is given, or None if it treats each element on its own."""
+        return None
+
+    def slots(self, shape: Shape) -> dict[str, Slot]:
+        """The state of a parameter or stack of this shape. A stack's state keeps its first axis."""
+        raise NotImplementedError
+
+    def scalars(self, xp: Ops, step: Array) -> Scalars:
+        """What is constant across a step, given the number of updates already applied."""
+        return self.at(xp, step)
+
+    def update(
+        self, xp: Ops, grad: Array, param: Array, state: State, c: Scalars
+    ) -> tuple[Array, State]:
+        """What to add to the parameter, and the slots that changed."""
+        raise NotImplementedError
+
+    @property
+    def reads_param(self) -> bool:
+        """Whether `update` depends on the parameter's value."""
+        return not is_zero(self.weight_decay)
+
+    def at(self, xp: Ops, step: Array) -> Scalars:
+        """The hyper-parameters, with each schedule among them read at `step`."""
+        return Scalars(**{key: evaluate(xp, getattr(self, key), step) for key in hints(type(self))})
+
+    def with_settings(self, **settings: Array) -> Self:
+        """This rule with the values of one step, which may be traced and so go unchecked."""
+        rule = object.__new__(type(self))
+        vars(rule).update(vars(self), **settings)
+        return rule
+
+    @classmethod
+    def _default_name(cls) -> str:
+        return cls.__name__.lower()
+
+
+class MatrixRule(Rule, abstract=True):
+    """A rule for hidden weight matrices. Blocks of equal shape are batched across parameters."""
+
+    def companion(self) -> Rule:
+        """The rule for everything else: vectors, scalars, embeddings and the head."""
+        raise NotImplementedError
+
+
+class Preconditioner(MatrixRule, abstract=True):
+    """A matrix rule with a costly part that is redone now and then.
+
+    A step runs `observe`, then `refresh` if the scalar `refresh` is true, then `update`.
+    """
+
+    refreshed: ClassVar[tuple[str, ...]]
+    """The slots that `refresh` returns."""
+
+    def observe(self, xp: Ops, grad: Array, state: State, c: Scalars) -> State:
+        """The statistics that must be current before a refresh."""
+        return {}
+
+    def refresh(self, xp: Ops, state: State, c: Scalars) -> tuple[State, Array]:
+        """The refreshed slots, and for each block (n, 1, 1) whether a solver failed on it."""
+        raise NotImplementedError
+
+
+def average(old: Array, new: Array, beta: Array) -> Array:
+    """One step of an exponential moving average."""
+    return beta * old + (1 - beta) * new
+
+
+def is_zero(setting: object) -> bool:
+    """Whether a setting is certain to stay 0: not a schedule, and not an injected array."""
+    return isinstance(setting, int | float) and setting == 0
+
+
+def decay_scalars(c: Scalars, decoupled: bool) -> dict[str, Array]:
+    """Weight decay as the two factors on θ: `l2` joins the gradient, `shrink` joins the step."""
+    if decoupled:
+        return {"l2": 0.0, "shrink": c.lr * c.weight_decay}
+    return {"l2": c.weight_decay, "shrink": 0.0}

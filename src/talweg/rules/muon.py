@@ -1,0 +1,52 @@
+"""Muon, from Jordan et al. (2024), scaled as in Liu et al., arXiv 2502.16982."""
+
+import math
+from dataclasses import dataclass
+
+from talweg.layout import Layout, Shape, View
+from talweg.linalg.orthogonal import orthogonalise
+from talweg.ops import Array, Ops
+from talweg.rules.adam import AdamW
+from talweg.rules.base import MatrixRule, Rule, Scalars, Slot, State, average
+from talweg.schedules.base import Beta, Rate
+
+_ROUNDS = ((3.4445, -4.775, 2.0315),) * 5
+
+
+@dataclass(frozen=True)
+class Muon(MatrixRule):
+    """Momentum with its singular values pushed to about 1, by five Newton–Schulz rounds.
+
+        m ← β·m + (1 − β)G;   N = β·m + (1 − β)G if `nesterov`, else m
+        θ ← θ − lr·(0.2·√max(rows, columns)·orthogonalise(N) + λθ)
+
+    The factor gives the step AdamW's usual size, so that AdamW's rate serves. It is
+    `torch.optim.Muon` with `adjust_lr_fn="match_rms_adamw"`, in float32 where that has bfloat16.
+    """
+
+    lr: Rate = 1e-3
+    momentum: Beta = 0.95
+    nesterov: bool = True
+    weight_decay: Rate = 0.0
+
+    def companion(self) -> Rule:
+        return AdamW(self.lr, (self.momentum, 0.99), weight_decay=self.weight_decay)
+
+    def view(self, layout: Layout) -> View:
+        return layout.matrices()
+
+    def slots(self, shape: Shape) -> dict[str, Slot]:
+        return {"m": Slot(shape)}
+
+    def scalars(self, xp: Ops, step: Array) -> Scalars:
+        c = self.at(xp, step)
+        return Scalars(lr=c.lr, beta=c.momentum, shrink=c.lr * c.weight_decay)
+
+    def update(
+        self, xp: Ops, grad: Array, param: Array, state: State, c: Scalars
+    ) -> tuple[Array, State]:
+        m = average(state["m"], grad, c.beta)
+        ahead = average(m, grad, c.beta) if self.nesterov else m
+        direction = orthogonalise(xp, ahead * (1 / (xp.norm(ahead) + 1e-7)), _ROUNDS)
+        rate = c.lr * (0.2 * math.sqrt(max(grad.shape[-2:])))
+        return -rate * direction - c.shrink * param, {"m": m}

@@ -1,0 +1,90 @@
+"""SOAP, from Vyas et al., arXiv 2409.11321."""
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+from talweg._config import Positive, Size
+from talweg.layout import Shape
+from talweg.linalg.eigenbasis import find_basis, improve_basis
+from talweg.ops import Array, Ops
+from talweg.rules.adam import AdamW
+from talweg.rules.base import Rule, Scalars, Slot, State
+from talweg.rules.kronecker import Kronecker
+from talweg.schedules.base import Beta, Rate
+
+
+@dataclass(frozen=True)
+class SOAP(Kronecker):
+    """Adam, run in the eigenbases Q_L and Q_R of Shampoo's statistics L and R.
+
+        θ ← (θ + Q_L·Adam(Q_Lᵀ·G·Q_R)·Q_Rᵀ)(1 − lr·λ)
+
+    As in the authors' code, the first step only gathers statistics and leaves θ alone. Every
+    `refresh_every` steps, the bases follow the statistics by one round of orthogonal iteration.
+    """
+
+    lr: Rate = 3e-3
+    betas: tuple[Beta, Beta] = (0.95, 0.95)
+    eps: Positive = 1e-8
+    weight_decay: Rate = 0.0
+    block_size: Size = 512
+    refresh_every: Size = 10
+
+    refreshed: ClassVar = ("left_basis", "right_basis", "m", "v")
+
+    def companion(self) -> Rule:
+        return AdamW(self.lr, self.betas, self.eps, self.weight_decay)
+
+    def slots(self, shape: Shape) -> dict[str, Slot]:
+        sides = self.sides(shape)
+        bases = {f"{side}_basis": slot for side, slot in sides.items()}
+        return sides | bases | _ADAM.slots(shape)
+
+    def scalars(self, xp: Ops, step: Array) -> Scalars:
+        c = self.at(xp, step)
+        # The bases are zero on the first step, so Adam sees nothing and counts from the second.
+        adam = _ADAM.with_settings(lr=c.lr, betas=c.betas, eps=c.eps)
+        return Scalars(
+            **vars(adam.scalars(xp, xp.maximum(step - 1, 0))),
+            decay=xp.where(step > 0, c.lr * c.weight_decay, 0.0),
+            first=step == 1,
+            refresh=(step > 0) & ((step - 1) % self.refresh_every == 0),
+        )
+
+    def refresh(self, xp: Ops, state: State, c: Scalars) -> tuple[State, Array]:
+        def find() -> tuple[State, Array]:
+            (left, left_ok), (right, right_ok) = (find_basis(xp, state[side]) for side in _SIDES)
+            new = {"left_basis": left, "right_basis": right, "m": state["m"], "v": state["v"]}
+            return new, ~(left_ok & right_ok)
+
+        def improve() -> tuple[State, Array]:
+            (left, rows, left_ok), (right, columns, right_ok) = (
+                improve_basis(xp, state[side], state[f"{side}_basis"]) for side in _SIDES
+            )
+            new = {"left_basis": left, "right_basis": right}
+            new["m"] = _rotate(xp, _rotate_back(xp, state["m"], state), new)
+            v = xp.take_columns(xp.transpose(state["v"]), rows)
+            new["v"] = xp.take_columns(xp.transpose(v), columns)
+            return new, ~(left_ok & right_ok)
+
+        return xp.cond(c.first, find, improve)
+
+    def update(
+        self, xp: Ops, grad: Array, param: Array, state: State, c: Scalars
+    ) -> tuple[Array, State]:
+        rotated, new = _ADAM.update(xp, _rotate(xp, grad, state), 0.0, state, c)
+        delta = _rotate_back(xp, rotated, state)
+        new |= self.accumulate(xp, grad, state, c.beta2, 1 - c.beta2)
+        return delta - c.decay * (param + delta), new
+
+
+_ADAM = AdamW(weight_decay=0.0, eps_on="raw")
+_SIDES = ("left", "right")
+
+
+def _rotate(xp: Ops, x: Array, state: State) -> Array:
+    return xp.matmul(xp.matmul(xp.transpose(state["left_basis"]), x), state["right_basis"])
+
+
+def _rotate_back(xp: Ops, x: Array, state: State) -> Array:
+    return xp.matmul(xp.matmul(state["left_basis"], x), xp.transpose(state["right_basis"]))
