@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING as _TYPE_CHECKING
 from talweg import linalg, schedules
 from talweg.clipping import Clip
 from talweg.pruning import Prune
-from talweg.recipe import Recipe
+from talweg.recipe import Recipe, load
 from talweg.rules import (
     QHM,
     SGD,
@@ -46,6 +46,7 @@ __all__ = [
     "Rule",
     "Shampoo",
     "linalg",
+    "load",
     "schedules",
 ]
 

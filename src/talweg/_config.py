@@ -1,5 +1,6 @@
 """Frozen settings that check themselves against their annotations and convert to plain tables."""
 
+import contextlib
 import dataclasses
 import difflib
 import functools
@@ -8,11 +9,17 @@ import numbers
 import re
 import types
 import typing
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Annotated, Any, ClassVar, Literal, Self, TypeAlias
 
 from talweg.ops import framework_of
+
+_WORDS = {
+    **dict.fromkeys(["true", "yes", "on"], True),
+    **dict.fromkeys(["false", "no", "off"], False),
+    **dict.fromkeys(["none", "null"]),
+}
 
 
 class WrongType(TypeError, ValueError):
@@ -67,9 +74,8 @@ class Config:
         elif cls._family and not abstract:
             cls._members[cls.name] = cls
 
-    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
-        for key in kwargs.keys() - hints(cls).keys():
-            raise WrongType(f"{cls.__name__} has no argument {key!r}; {suggest(key, hints(cls))}")
+    def __new__(cls, /, *args: Any, **kwargs: Any) -> Self:
+        check_keys(cls.__name__, kwargs, hints(cls))
         return super().__new__(cls)
 
     def __post_init__(self) -> None:
@@ -97,30 +103,23 @@ class Config:
     @classmethod
     def from_dict(cls, table: Mapping[str, Any]) -> Self:
         """Build from plain data. Names may be in any letter case, and numbers may be numerals."""
-        if isinstance(table, str) and cls._family:
-            table = {"name": table}
-        if not isinstance(table, Mapping):
-            raise WrongType(f"a {cls._family or cls.name} must be a table, got {table!r}")
-        arguments = {str(key).lower(): value for key, value in table.items()}
-        if len(arguments) < len(table):
-            raise WrongType(f"a key is repeated in another letter case among {list(table)}")
-        target = cls._member(arguments.pop("name", None)) if cls._family else cls
+        arguments = as_table(table, ["name"] if cls._family else hints(cls))
+        target = cls._member(pop_name(arguments, cls._members)) if cls._family else cls
         known = hints(target)
+        check_keys(target.__name__, arguments, known)
         for field in dataclasses.fields(target):
             required = field.default is field.default_factory is dataclasses.MISSING
-            if required and field.name not in arguments and arguments.keys() <= known.keys():
+            if required and field.name not in arguments:
                 raise WrongType(f"{target.__name__} needs the argument {field.name!r}")
-        return target(**{key: _read(x, known.get(key), key) for key, x in arguments.items()})
+        return target(**{key: _read(x, known[key], key) for key, x in arguments.items()})
 
     @classmethod
-    def _member(cls, name: object) -> type[Self]:
+    def _member(cls, name: str) -> type[Self]:
         members = {key: member for key, member in cls._members.items() if issubclass(member, cls)}
-        if name is None:
-            raise WrongType(f"a {cls._family} needs a 'name', one of: {', '.join(members)}")
         for key, member in members.items():
-            if _fold(key) == _fold(str(name)):
+            if _fold(key) == _fold(name):
                 return member
-        raise ValueError(f"unknown {cls._family} {name!r}; {suggest(str(name), members)}")
+        raise ValueError(f"unknown {cls._family} {name!r}; {suggest(name, members)}")
 
 
 @functools.cache
@@ -136,6 +135,45 @@ def suggest(word: str, choices: Iterable[str]) -> str:
     folded = {choice.lower(): choice for choice in choices}
     near = difflib.get_close_matches(word.lower(), folded, n=1)
     return f"did you mean {folded[near[0]]!r}?" if near else f"choose from: {', '.join(choices)}"
+
+
+def check_keys(owner: str, keys: Iterable[str], known: Collection[str]) -> None:
+    for key in keys:
+        if key not in known:
+            raise WrongType(f"{owner} has no argument {key!r}; {suggest(key, known)}")
+
+
+def as_table(value: object, keys: Collection[str]) -> dict[str, Any]:
+    """A copy with its keys in lower case. Where "name" is among the `keys`, a name will do."""
+    if isinstance(value, str) and "name" in keys:
+        return {"name": value}
+    if not isinstance(value, Mapping):
+        raise WrongType(f"expected a table with keys such as {', '.join(keys)}; got {value!r:.80}")
+    table = {}
+    for key, item in value.items():
+        if (lower := str(key).lower()) in table:
+            raise WrongType(f"the key {key!r} is repeated in another letter case")
+        table[lower] = item
+    return table
+
+
+def pop_name(table: dict[str, Any], choices: Iterable[str]) -> str:
+    if "name" in table:
+        return str(table.pop("name"))
+    near = "".join(f" (not {key!r})" for key in difflib.get_close_matches("name", table, n=1))
+    raise WrongType(f"needs the key 'name'{near}, with one of: {', '.join(choices)}")
+
+
+def convert(value: Any, hint: Any, where: str) -> Any:
+    """An argument, or the plain data for one, checked against its annotation."""
+    return _conform(_read(value, hint, where), hint, where)
+
+
+def comma_error(key: str, numeral: str) -> WrongType:
+    readings = [numeral.replace(",", ".")] if numeral.count(",") == 1 else []
+    if re.fullmatch(r"[-+]?[1-9]\d{0,2}(,\d{3})+", numeral) or not readings:
+        readings.insert(0, numeral.replace(",", ""))
+    return WrongType(f"{key}: {numeral!r} has a comma; write {' or '.join(readings)}")
 
 
 def _fold(name: str) -> str:
@@ -185,6 +223,11 @@ def _conform(value: Any, hint: Any, where: str) -> Any:
             if len(items) == len(value):
                 pairs = enumerate(zip(value, items, strict=True))
                 return tuple(_conform(x, item, f"{where}[{i}]") for i, (x, item) in pairs)
+            if len(value) > len(items) and value[0] == 0:
+                raise WrongType(
+                    f"{where} must be {_describe(option)}, got {value!r:.80}; "
+                    "a decimal is written with a point (0.9), not a comma"
+                )
         if origin is Mapping and isinstance(value, Mapping):
             return {
                 _conform(key, args[0], f"{where}: a key"): _conform(x, args[1], f"{where}[{key!r}]")
@@ -195,7 +238,7 @@ def _conform(value: Any, hint: Any, where: str) -> Any:
                 if sample not in bounds:
                     raise ValueError(f"{where} must stay {bounds}, but {value} reaches {sample:g}")
             return value
-    raise WrongType(f"{where} must be {' or '.join(map(_describe, options))}, got {value!r}")
+    raise WrongType(f"{where} must be {' or '.join(map(_describe, options))}, got {value!r:.80}")
 
 
 def _is_number(value: Any) -> bool:
@@ -207,6 +250,8 @@ def _is_number(value: Any) -> bool:
 def _conform_number(value: Any, kind: type, bounds: Range, where: str) -> Any:
     try:
         number = float(value)
+    except OverflowError:
+        raise ValueError(f"{where} is too large") from None
     except TypeError:
         if kind is float:
             return value  # a tracer: there is nothing to check yet
@@ -220,16 +265,10 @@ def _conform_number(value: Any, kind: type, bounds: Range, where: str) -> Any:
 
 
 def _read(value: Any, hint: Any, key: str) -> Any:
-    """Turn tables into objects and numerals into numbers, wherever the annotation wants them."""
+    """Turn tables into objects and text into scalars, wherever the annotation wants them."""
     options, _ = _options(hint)
-    if isinstance(value, str) and {float, int} & set(options):
-        if re.fullmatch(r"[-+]?\d+,\d+([eE][-+]?\d+)?", value.strip()):
-            fixed = value.replace(",", ".")
-            raise WrongType(f"{key}: {value!r} has a comma; a decimal is written {fixed}")
-        try:
-            return float(value)
-        except ValueError:
-            pass
+    if isinstance(value, str):
+        value = _read_text(value, options, key)
     for option in options:
         origin, args = typing.get_origin(option), typing.get_args(option)
         if origin is tuple and isinstance(value, list | tuple):
@@ -245,6 +284,22 @@ def _read(value: Any, hint: Any, key: str) -> Any:
             except ValueError as error:
                 raise type(error)(f"{key}: {error}") from None
     return value
+
+
+def _read_text(text: str, options: tuple[Any, ...], key: str) -> Any:
+    word = text.strip().lower().replace("−", "-")
+    if word in _WORDS and type(_WORDS[word]) in options:
+        return _WORDS[word]
+    if float not in options and int not in options:
+        return text
+    if re.fullmatch(r"[-+]?\d+(,\d+)+(e[-+]?\d+)?", word):
+        raise comma_error(key, word)
+    if int in options and re.fullmatch(r"[1-9]\d{0,2}\.000", word):
+        raise WrongType(f"{key}: {word} is ambiguous; write {word[:-4]}000 or {word[:-4]}")
+    for kind in (int, float):
+        with contextlib.suppress(ValueError):
+            return kind(word)
+    return text
 
 
 def _plain(value: Any) -> Any:

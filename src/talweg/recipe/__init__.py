@@ -1,5 +1,5 @@
 """The recipe, its files and the presets."""
 
-from talweg.recipe.recipe import Recipe
+from talweg.recipe.recipe import Recipe, load
 
-__all__ = ["Recipe"]
+__all__ = ["Recipe", "load"]

@@ -1,14 +1,21 @@
 """The recipe: everything that happens between a gradient and the next weights."""
 
-from collections.abc import Mapping
+import contextlib
+import os
+from collections.abc import Iterator, Mapping
 from dataclasses import KW_ONLY, dataclass
+from pathlib import Path
+from typing import Any, Self
 
-from talweg._config import Config, WrongType
+from talweg._config import Config, Size, WrongType, as_table, check_keys, convert, hints
 from talweg.clipping import Clip
 from talweg.ops import Array, Ops
 from talweg.pruning import Prune
+from talweg.recipe import files
 from talweg.rules import Rule
 from talweg.schedules.base import Schedule, evaluate
+
+FORMAT_VERSION = 1
 
 
 @dataclass(frozen=True)
@@ -47,8 +54,34 @@ class Recipe(Config):
         if lowest < 0:
             raise ValueError(f"Recipe: schedule must stay at least 0, but it reaches {lowest:g}")
 
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Recipe) and self._identity() == other._identity()
+
     def __hash__(self) -> int:
-        return hash((self.rule, self.schedule, self.clip, self.prune))
+        return hash(self._identity())
+
+    def _identity(self) -> tuple[Any, ...]:
+        """The settings, with the overrides in their order, since the first match wins."""
+        settings = (getattr(self, key) for key in hints(type(self)))
+        return tuple(tuple(x.items()) if isinstance(x, Mapping) else x for x in settings)
+
+    @classmethod
+    def from_dict(cls, table: Mapping[str, Any]) -> Self:
+        """Build from what `to_dict` gives or a recipe file holds."""
+        table = as_table(table, hints(cls))
+        version = convert(table.pop("version", FORMAT_VERSION), Size, "version")
+        if version > FORMAT_VERSION:
+            raise ValueError(
+                f"the recipe has format version {version}, and this talweg reads up to version "
+                f"{FORMAT_VERSION}: upgrade talweg"
+            )
+        check_keys("Recipe", table, [*hints(cls), "version"])
+        return super().from_dict(table)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write every setting to a .yaml, .json or .toml file, which is replaced in one move."""
+        with _naming(path):
+            files.write(Path(path), {"version": FORMAT_VERSION, **self.to_dict()})
 
     @property
     def guarded(self) -> bool:
@@ -59,6 +92,24 @@ class Recipe(Config):
         """The rate of one of this recipe's rules at `step`."""
         lr = evaluate(xp, rule.lr, step)
         return lr if self.schedule is None else lr * self.schedule.at(xp, step)
+
+
+def load(path: str | os.PathLike[str]) -> Recipe:
+    """The recipe in a .yaml, .json or .toml file.
+
+    A fault in the contents is a ValueError that names the file and the key.
+    """
+    with _naming(path):
+        return Recipe.from_dict(files.read(Path(path)))
+
+
+@contextlib.contextmanager
+def _naming(path: str | os.PathLike[str]) -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        kind = WrongType if isinstance(error, WrongType) else ValueError
+        raise kind(f"{os.fspath(path)}: {error}") from None
 
 
 def as_recipe(recipe: Recipe | Rule) -> Recipe:
