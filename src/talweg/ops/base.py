@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, TypeAlias, TypeVar
 
 Array: TypeAlias = Any
@@ -32,6 +33,18 @@ class Ops:
     def widest_float(self, like: Array = None) -> str:
         """float64 where the framework and the device of `like` allow it, else float32."""
         return "float64"
+
+    def wide_types(self) -> AbstractContextManager[Any]:
+        """A context in which float64 and int64 exist even if the framework has them turned off."""
+        return nullcontext()
+
+    def in_host_memory(self, x: Array) -> bool:
+        """Whether `numpy.asarray` can read `x` now and without a transfer."""
+        return False
+
+    def bitcast(self, x: Array, dtype: str) -> Array:
+        """The same bits, read as another type of the same width."""
+        return x.view(dtype)
 
     def real(self, x: Array) -> Array:
         """`x`, typically a step count, in the widest float type."""
@@ -107,6 +120,14 @@ class Ops:
     def all(self, x: Array, axis: Axes = None) -> Array:
         return self.lib.all(x, axis=axis, keepdims=axis is not None)
 
+    def count(self, x: Array) -> Array:
+        """How many elements of a boolean array are true, as int64. Needs `wide_types`."""
+        return self.astype(self.sum(self.astype(x, _counter(x))), "int64")
+
+    def running_count(self, x: Array) -> Array:
+        """How many elements of a boolean vector are true, up to and including each."""
+        return self.lib.cumsum(self.astype(x, _counter(x)), 0)
+
     def mean(self, x: Array, axis: int | tuple[int, ...]) -> Array:
         axes = (axis,) if isinstance(axis, int) else axis
         return self.sum(x, axes) / math.prod(x.shape[i] for i in axes)
@@ -173,3 +194,8 @@ class Ops:
         while condition(carry):
             carry = body(carry)
         return carry
+
+
+def _counter(x: Array) -> str:
+    """The narrowest, hence fastest, type that can count the elements of `x`."""
+    return "int32" if math.prod(x.shape) < 2**31 else "int64"

@@ -1,6 +1,8 @@
 """The namespace on JAX arrays and tracers."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,9 +16,15 @@ class JaxOps(Ops):
     def widest_float(self, like: Array = None) -> str:
         return "float64" if jax.config.jax_enable_x64 else "float32"
 
+    def wide_types(self) -> AbstractContextManager[Any]:
+        return jax.enable_x64(True)
+
     def round_to(self, x: Array, dtype: str) -> Array:
         # XLA may drop a pair of casts as "excess precision"; it must honour the barrier.
         return jax.lax.optimization_barrier(x.astype(dtype)).astype(x.dtype)
+
+    def concat(self, arrays: Sequence[Array], axis: int = 0) -> Array:
+        return jnp.concat(list(arrays), axis=axis)
 
     def matmul(self, a: Array, b: Array) -> Array:
         return jnp.matmul(a, b, precision=jax.lax.Precision.HIGHEST)

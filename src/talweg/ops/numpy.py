@@ -11,6 +11,12 @@ class NumPyOps(Ops):
     def real(self, x: Array) -> Array:
         return float(x) if isinstance(x, int | float) else super().real(x)
 
+    def in_host_memory(self, x: Array) -> bool:
+        return True
+
+    def count(self, x: Array) -> Array:
+        return np.count_nonzero(x)
+
     def where(self, condition: Array, a: Array, b: Array) -> Array:
         if isinstance(condition, bool | np.bool_) and np.isscalar(a) and np.isscalar(b):
             return a if condition else b

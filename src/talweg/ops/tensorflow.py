@@ -31,6 +31,9 @@ class TensorFlowOps(Ops):
     def astype(self, x: Array, dtype: str) -> Array:
         return tf.cast(_tensor(x), dtype)
 
+    def bitcast(self, x: Array, dtype: str) -> Array:
+        return tf.bitcast(x, dtype)
+
     def round_to(self, x: Array, dtype: str) -> Array:
         # XLA may drop a pair of casts as "excess precision", but not what is done to the bits.
         narrow = tf.cast(x, dtype)

@@ -34,6 +34,12 @@ class TorchOps(Ops):
     def widest_float(self, like: Array = None) -> str:
         return "float32" if getattr(like, "is_mps", False) else "float64"
 
+    def in_host_memory(self, x: Array) -> bool:
+        return x.is_cpu
+
+    def bitcast(self, x: Array, dtype: str) -> Array:
+        return x.detach().view(getattr(torch, dtype))
+
     def full(self, shape: Sequence[int], value: float, dtype: str, like: Array = None) -> Array:
         return torch.full(tuple(shape), value, dtype=getattr(torch, dtype), device=_device(like))
 
@@ -58,6 +64,9 @@ class TorchOps(Ops):
 
     def max(self, x: Array, axis: Axes = None) -> Array:
         return x.max() if axis is None else x.amax(axis, keepdim=True)
+
+    def count(self, x: Array) -> Array:
+        return torch.count_nonzero(x)
 
     def permute(self, x: Array, axes: Sequence[int]) -> Array:
         return x.permute(tuple(axes))

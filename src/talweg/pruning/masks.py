@@ -1,0 +1,72 @@
+"""Chooses which weights stay. Internal: every driver and every pruner calls this."""
+
+from collections.abc import Sequence
+from functools import partial
+
+from talweg.layout import Layout
+from talweg.ops import Array, Ops, work_dtype
+from talweg.pruning import blocks, patterns
+from talweg.pruning.selection import largest, magnitude_keys
+from talweg.pruning.settings import Prune
+from talweg.pruning.timing import due, kept
+
+__all__ = ["check", "choose", "due"]
+
+
+def check(prune: Prune, name: str, layout: Layout) -> None:
+    """Raise ValueError if the parameter cannot be pruned as asked."""
+    if prune.pattern and patterns.channels(layout) % prune.pattern[1]:
+        n, m = prune.pattern
+        raise ValueError(
+            f"Prune: pattern {n}:{m} needs a multiple of {m} inputs, but {name!r} of shape "
+            f"{layout.shape} has {patterns.channels(layout)}; name it in exclude to leave it dense"
+        )
+
+
+def choose(
+    xp: Ops, prune: Prune, step: Array, weights: Sequence[Array], layouts: Sequence[Layout]
+) -> list[Array]:
+    """The masks (True = keep) for a step that is `due`, each in its weight's shape."""
+    masks = {
+        i: xp.full(layout.shape, True, "bool", weights[i])
+        for i, layout in enumerate(layouts)
+        if not layout.size
+    }
+    filled = [i for i in range(len(weights)) if i not in masks]
+    with xp.wide_types():
+        for group in [filled] if filled and prune.scope == "global" else [[i] for i in filled]:
+            ranked = _rank(
+                xp, prune, step, [weights[i] for i in group], [layouts[i] for i in group]
+            )
+            masks.update(zip(group, ranked, strict=True))
+    return [masks[i] for i in range(len(weights))]
+
+
+def _rank(
+    xp: Ops, prune: Prune, step: Array, weights: Sequence[Array], layouts: Sequence[Layout]
+) -> list[Array]:
+    """The masks of weights that compete with one another."""
+    dtype = work_dtype(*map(xp.dtype, weights))
+    units = layouts
+    if prune.block:
+        units = [blocks.grid(layout, prune.block) for layout in layouts]
+        score = partial(blocks.keys, xp, block=prune.block)
+    elif prune.pattern:
+        score = partial(patterns.keys, xp, pattern=prune.pattern)
+    else:
+        score = partial(_weight_keys, xp)
+    keys = [partial(score, *pair, dtype) for pair in zip(weights, layouts, strict=True)]
+
+    size = sum(unit.size for unit in units)
+    k = kept(xp, prune, step, size)
+    if prune.pattern:
+        floor = size // prune.pattern[1] * prune.pattern[0]
+        k = max(k, floor) if isinstance(k, int) else xp.maximum(k, floor)
+    masks = largest(xp, keys, [unit.matrices() for unit in units], k, dtype, weights[0])
+    if prune.block:
+        return [blocks.expand(xp, *pair, prune.block) for pair in zip(masks, layouts, strict=True)]
+    return masks
+
+
+def _weight_keys(xp: Ops, weight: Array, layout: Layout, dtype: str) -> Array:
+    return magnitude_keys(xp, weight, dtype)
