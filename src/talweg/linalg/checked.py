@@ -6,9 +6,11 @@ from typing import NamedTuple
 import numpy as np
 
 from talweg._config import Config, NonNegative, Size
-from talweg.linalg.products import power
+from talweg.linalg.products import epsilon, power
 from talweg.linalg.roots import Method, solution
 from talweg.ops import Array, Ops, framework_of, namespace
+
+_TOLERANCE = {"float32": 0.05, "float64": 1e-4}
 
 
 class InverseRoot(NamedTuple):
@@ -40,13 +42,13 @@ def inverse_root(
 ) -> InverseRoot:
     """(A + δI)^(−1/p) of symmetric positive semi-definite matrices (..., n, n).
 
-    δ = damping + relative_damping·λmax. `a` is an array of NumPy, torch, JAX or TensorFlow, traced
-    or not; of the other arguments only `damping` may be traced. Half precision gives a float32 root.
+    δ = damping + relative_damping·λmax. `a` is an array of NumPy, torch, JAX or TensorFlow. It and
+    `damping` may be traced. Half precision gives a float32 root.
 
-    The residual is a Frobenius norm, measured on the returned root in float64 where the framework
-    has it. `converged` means that it is below 0.02 in float32 or 1e-4 in float64, which bounds the
-    root's relative error by about as much over p. A matrix with no root raises nothing: it comes
-    back unconverged, and the others in its batch are unaffected.
+    The residual is a Frobenius norm, measured on the returned root. `converged` means that it is
+    below 0.05 in float32 or 1e-4 in float64, which bounds the root's relative error by about as
+    much over p. A matrix with no root raises nothing: it comes back unconverged, and the others in
+    its batch are unaffected.
     """
     given = _Arguments(p, method, damping, relative_damping)
     try:
@@ -57,13 +59,9 @@ def inverse_root(
     a = _matrices(xp, np.asarray(a) if framework_of(a) == "numpy" else a)
     root, ok, delta = solution(xp, a, given.p, given.method, given.damping, relative_damping)
     with np.errstate(all="ignore"):
-        residual = _residual(xp, xp.real(root), xp.real(a), xp.real(delta), given.p)
-        residual = xp.astype(residual, xp.dtype(a))
-    converged = ok & (residual < _TOLERANCE[xp.dtype(a)])
+        residual, doubt = _residual(xp, root, a, delta, given.p)
+        converged = ok & (residual + doubt < _TOLERANCE[xp.dtype(a)])
     return InverseRoot(root, residual[..., 0, 0], converged[..., 0, 0])
-
-
-_TOLERANCE = {"float32": 0.02, "float64": 1e-4}
 
 
 def _matrices(xp: Ops, a: Array) -> Array:
@@ -80,6 +78,8 @@ def _matrices(xp: Ops, a: Array) -> Array:
     return xp.astype(a, "float64" if dtype == "float64" else "float32")
 
 
-def _residual(xp: Ops, root: Array, a: Array, delta: Array, p: int) -> Array:
+def _residual(xp: Ops, root: Array, a: Array, delta: Array, p: int) -> tuple[Array, Array]:
+    """The residual, and how much of it the rounding of A + δI could be hiding."""
     eye = xp.eye(a.shape[-1], a)
-    return xp.norm(xp.matmul(power(xp, root, p), a + delta * eye) - eye)
+    inverse, damped = power(xp, root, p), a + delta * eye
+    return xp.norm(xp.matmul(inverse, damped) - eye), epsilon(xp, a) * xp.norm(inverse * damped)

@@ -41,7 +41,7 @@ def newton(xp: Ops, b: Array, p: int) -> tuple[Array, Array]:
     error = xp.max(abs(m - eye), MATRIX)
     start = (xp.full((), 0, "int32", b), m, h, error, h, error)
     *_, best, least = xp.while_loop(unfinished, advance, start)
-    return best, least <= tolerance
+    return _symmetric(xp, best), least <= tolerance
 
 
 def minimax(xp: Ops, b: Array, p: int, floor: float) -> tuple[Array, Array]:
@@ -52,7 +52,11 @@ def minimax(xp: Ops, b: Array, p: int, floor: float) -> tuple[Array, Array]:
     for constant, slope in _minimax_rounds(p, floor, tolerance):
         t = constant * eye - slope * m
         m, h = xp.matmul(power(xp, t, p), m), t if h is None else xp.matmul(h, t)
-    return h, xp.all(abs(m - eye) <= 16 * p * tolerance, MATRIX)
+    return _symmetric(xp, h), xp.all(abs(m - eye) <= 16 * p * tolerance, MATRIX)
+
+
+def _symmetric(xp: Ops, h: Array) -> Array:
+    return (h + xp.transpose(h)) / 2
 
 
 @functools.cache

@@ -6,8 +6,8 @@ from talweg.ops import Array, Ops
 
 MATRIX = (-2, -1)
 
-# After k squarings the largest eigenvalue is at worst ln(n)/2^(k+1) too low, and usually exact.
-_SQUARINGS = {"float32": 8, "float64": 24}
+# After k squarings the largest eigenvalue is at worst ln(n)/2ᵏ too low, and usually exact.
+_SQUARINGS = {"float32": 9, "float64": 25}
 
 
 def epsilon(xp: Ops, a: Array) -> float:
@@ -16,8 +16,8 @@ def epsilon(xp: Ops, a: Array) -> float:
 
 
 def flush(xp: Ops, a: Array) -> Array:
-    """Zero the negligible entries of a matrix of size about 1, before they breed denormals."""
-    return xp.where(abs(a) < epsilon(xp, a) ** 2, 0.0, a)
+    """Zero NaN, and the entries of a matrix of size 1 that could only breed denormals."""
+    return xp.where(abs(a) >= epsilon(xp, a) ** 2, a, 0.0)
 
 
 def power(xp: Ops, a: Array, p: int) -> Array:
@@ -31,16 +31,15 @@ def power(xp: Ops, a: Array, p: int) -> Array:
 def largest_eigenvalue(xp: Ops, a: Array) -> tuple[Array, float]:
     """λmax of semi-definite matrices of size about 1, and a factor that makes it an upper bound.
 
-    The estimate is tr(A^(2m+1))/tr(A^2m), which lies between λmax/n^(1/2m) and λmax. Unlike power
-    iteration it has no starting vector, so no matrix can hide its top eigenvector from it.
+    The estimate is tr(A^(m+1))/tr(A^m) with m = 2ᵏ, which lies between λmax/n^(1/m) and λmax.
+    Unlike power iteration it has no starting vector that could miss the top eigenvector.
     """
     squarings = _SQUARINGS[xp.dtype(a)]
     size = xp.max(abs(a), MATRIX)
-    eye = xp.eye(a.shape[-1], a)
-    weights = xp.where(size > 0, a, eye)
-    for _ in range(squarings + 1):
+    weights = a
+    for _ in range(squarings):
         weights = flush(xp, weights / xp.norm(weights))
         weights = xp.matmul(weights, weights)
     # The trace of the weights is 1. No entry exceeds λmax, which keeps indefinite input harmless.
     estimate = xp.maximum(xp.sum(weights * a, MATRIX), size)
-    return estimate, a.shape[-1] ** 0.5 ** (squarings + 1)
+    return estimate, a.shape[-1] ** (0.5**squarings)

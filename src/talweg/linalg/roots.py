@@ -36,19 +36,16 @@ def solve(
 def solution(
     xp: Ops, a: Array, p: int, method: Method, damping: Array, relative_damping: float
 ) -> Solution:
-    """Hand `method` finite matrices of size 1, the identity in place of any that has no root."""
-    dtype = xp.dtype(a)
+    """Run `method` on matrices made finite and scaled to size 1, and scale its answer back."""
     with np.errstate(all="ignore"):
         if not isinstance(damping, int | float):
-            damping = xp.astype(damping, dtype)
-        size = abs(a)
-        scale = xp.maximum(xp.max(size, MATRIX), damping)
-        # The sum is for NaN, which XLA's maximum may overlook. It cannot overflow once scaled.
-        usable = xp.isfinite(xp.sum(size / scale, MATRIX)) & xp.isfinite(scale + damping * 0)
-        scale = xp.where(usable, scale, 1.0)
-        unit = xp.where(usable, flush(xp, a / scale), xp.eye(a.shape[-1], a))
-        shift = xp.where(usable, damping / scale, 0.0)
-        root, ok, delta = _METHODS[method](xp, unit, p, shift, relative_damping)
+            damping = xp.astype(damping, xp.dtype(a))
+        scale = xp.maximum(xp.max(abs(a), MATRIX), damping)
+        unit, shift = a / scale, damping / scale
+        # Zero, infinity and NaN all leave NaN here, even the NaN that XLA's maximum overlooks.
+        usable = xp.isfinite(xp.sum(unit, MATRIX) + shift)
+        shift = xp.where(usable, shift, 1.0)
+        root, ok, delta = _METHODS[method](xp, flush(xp, unit), p, shift, relative_damping)
         root = root * xp.where(usable, scale ** (-1 / p), np.nan)
         return Solution(root, ok & xp.isfinite(xp.sum(root * 0, MATRIX)), delta * scale)
 
@@ -58,8 +55,8 @@ def _eigh(xp: Ops, a: Array, p: int, damping: Array, relative_damping: float) ->
     values, vectors = xp.eigh(a)
     values = xp.maximum(values[..., None, :], 0.0)
     delta = damping + relative_damping * values[..., -1:]
-    root = xp.matmul(vectors * (values + delta) ** (-1 / p), xp.transpose(vectors))
-    return Solution(root, values[..., :1] + delta > 0, delta)
+    half = vectors * (values + delta) ** (-0.5 / p)
+    return Solution(xp.matmul(half, xp.transpose(half)), values[..., :1] + delta > 0, delta)
 
 
 def _svd(xp: Ops, a: Array, p: int, damping: Array, relative_damping: float) -> Solution:

@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 
 from talweg.race.transformer import Transformer, next_byte_loss
-from talweg.race.workload import Workload
+from talweg.race.workload import Workload, files_in
 
 _PAGE_BYTES = 2048
 _HOLD_OUT_EVERY = 10
@@ -28,10 +28,12 @@ def text(
 
     The text is cut into pages, and every tenth page is held out.
     """
-    content = _read(data)
+    files = _read(data)
+    content = bytearray().join(files.values())
     needed = _HOLD_OUT_EVERY * 2 * context
     if len(content) < needed:
-        raise ValueError(f"{data} has {len(content)} bytes of text; a race needs {needed} or more")
+        source = data or "the standard library"
+        raise ValueError(f"{source} has {len(content)} bytes of text; a race needs {needed} or more")
     page = min(max(_PAGE_BYTES, 2 * context), len(content) // _HOLD_OUT_EVERY)
     pages = torch.frombuffer(content, dtype=torch.uint8).unfold(0, page, page)
     held_out = torch.arange(1, len(pages) + 1) % _HOLD_OUT_EVERY == 0
@@ -45,28 +47,30 @@ def text(
             yield windows[rows, offsets].long()
 
     unseen = pages[held_out].unfold(1, context + 1, context).flatten(0, 1)
-    count = min(len(unseen), validation_batches * batch_size)
+    size = min(batch_size, len(unseen))
+    count = size * min(len(unseen) // size, validation_batches)
     spread = unseen[torch.arange(count) * len(unseen) // count].long()
     return Workload(
         model=functools.partial(Transformer, width, layers, heads, context),
         batches=batches,
         loss=next_byte_loss,
-        validation=spread.split(batch_size) if count % batch_size == 0 else [spread],
+        validation=spread.split(size),
         name="text",
+        files=tuple(files),
     )
 
 
-def _read(data: str | Path | None) -> bytearray:
+def _read(data: str | Path | None) -> dict[Path, bytes]:
+    """The content of each file. Those that are not text are left out of a folder."""
     if data is None:
         files = sorted(Path(sysconfig.get_path("stdlib")).glob("*.py"))
+    elif Path(data).is_dir():
+        files = [file for file in files_in(Path(data)) if _is_text(file)]
     else:
-        files = files_in(Path(data))
-    return bytearray().join(file.read_bytes() for file in files)
+        files = [Path(data)]
+    return {file: file.read_bytes() for file in files}
 
 
-def files_in(path: Path) -> list[Path]:
-    """The file itself, or all the files under a folder that are not hidden, in order."""
-    if not path.is_dir():
-        return [path]
-    found = (file for file in sorted(path.rglob("*")) if file.is_file())
-    return [f for f in found if not any(part[0] == "." for part in f.relative_to(path).parts)]
+def _is_text(file: Path) -> bool:
+    with file.open("rb") as stream:
+        return b"\0" not in stream.read(8192)

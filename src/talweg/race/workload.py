@@ -1,9 +1,12 @@
 """What a race trains."""
 
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import KW_ONLY, dataclass
+from pathlib import Path
 from typing import Any, TypeAlias
 
+import numpy as np
 import torch
 
 Batch: TypeAlias = Any
@@ -16,21 +19,69 @@ class Workload:
 
     Args:
         model: builds a fresh model. torch is seeded before each call.
-        batches: gives the training batches for a seed.
+        batches: the training batches, as a list, a `DataLoader` or a function of a seed.
+            They start again when they run out.
         loss: the mean loss of a model on a batch, as `loss(model, batch)`.
-        validation: held-out batches of equal size.
+        validation: held-out batches, which count equally.
+        metrics: further figures to report, from a trained model and its validation loss.
+        samples: draws RGB images [count, height, width, 3] of uint8 from a trained model.
+        files: the files that the data came from, which no output may overwrite.
     """
 
     model: Callable[[], torch.nn.Module]
-    batches: Callable[[int], Iterable[Batch]]
+    batches: Iterable[Batch] | Callable[[int], Iterable[Batch]]
     loss: Callable[[torch.nn.Module, Batch], torch.Tensor]
-    validation: Sequence[Batch]
+    validation: Iterable[Batch]
+    _: KW_ONLY
     name: str = "custom"
+    metrics: Callable[[torch.nn.Module, float], Mapping[str, float]] | None = None
+    samples: Callable[[torch.nn.Module], np.ndarray] | None = None
+    files: tuple[Path, ...] = ()
+
+    def __post_init__(self) -> None:
+        if isinstance(self.model, torch.nn.Module) or not callable(self.model):
+            raise ValueError("Workload: model must be a function that builds a fresh model")
+        if isinstance(self.batches, Iterator):
+            raise ValueError("Workload: batches can be read only once; pass a function of a seed")
+        object.__setattr__(self, "validation", list(self.validation))
+        if not self.validation:
+            raise ValueError("Workload: validation holds no batches")
+
+    def stream(self, seed: int) -> Iterator[Batch]:
+        """Training batches without end. A function gets a new seed for each pass."""
+        for pass_seed in itertools.count(seed, 1_000_003):
+            source = self.batches(pass_seed) if callable(self.batches) else self.batches
+            batches = iter(source)
+            if (first := next(batches, None)) is None:
+                raise ValueError("Workload: batches holds no batches")
+            yield first
+            yield from batches
 
     def validate(self, model: torch.nn.Module) -> float:
         """The mean loss over the held-out batches."""
+        device = next(model.parameters()).device
         model.eval()
         with torch.no_grad():
-            losses = [float(self.loss(model, batch)) for batch in self.validation]
+            batches = (map_tensors(lambda x: x.to(device), batch) for batch in self.validation)
+            losses = [float(self.loss(model, batch)) for batch in batches]
         model.train()
         return sum(losses) / len(losses)
+
+
+def map_tensors(function: Callable[[torch.Tensor], torch.Tensor], batch: Batch) -> Batch:
+    """`batch` with `function` applied to each of its tensors."""
+    if isinstance(batch, torch.Tensor):
+        return function(batch)
+    if isinstance(batch, Mapping):
+        return {key: map_tensors(function, x) for key, x in batch.items()}
+    if isinstance(batch, tuple | list):
+        return getattr(batch, "_make", type(batch))(map_tensors(function, x) for x in batch)
+    return batch
+
+
+def files_in(path: Path) -> list[Path]:
+    """The file itself, or all the files under a folder that are not hidden, in order."""
+    if not path.is_dir():
+        return [path]
+    found = (file for file in sorted(path.rglob("*")) if file.is_file())
+    return [f for f in found if not any(part[0] == "." for part in f.relative_to(path).parts)]

@@ -1,0 +1,20 @@
+"""The `talweg` command, and `python -m talweg`."""
+
+import sys
+
+from talweg._extras import needs
+
+
+def main() -> None:
+    try:
+        with needs("race"):
+            from talweg import cli
+        sys.exit(cli.run(sys.argv[1:]))
+    except ModuleNotFoundError as error:
+        sys.exit(f"talweg: {error}")
+    except KeyboardInterrupt:
+        sys.exit(130)
+
+
+if __name__ == "__main__":
+    main()

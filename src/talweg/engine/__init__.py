@@ -1,0 +1,1 @@
+"""Routing, buckets and the phases of a step, for every framework. Internal."""

@@ -1,0 +1,49 @@
+"""The arithmetic that surrounds a rule in a step. Every driver runs it, or traces it."""
+
+from typing import NamedTuple
+
+from talweg.ops import Array, Ops
+from talweg.rules.base import Preconditioner, Rule, Scalars, State
+
+
+class Verdict(NamedTuple):
+    """What clipping and the guard make of a step's gradients. None stands for "not in use"."""
+
+    factor: Array = None
+    ok: Array = None
+
+    def keep(self, xp: Ops, new: Array, old: Array) -> Array:
+        """`new`, unless the step is skipped."""
+        return new if self.ok is None else xp.where(self.ok, new, old)
+
+    def clip(self, xp: Ops, grad: Array, dtype: str) -> Array:
+        """The gradient as a rule should see it."""
+        grad = xp.astype(grad, dtype)
+        return grad if self.factor is None else grad * xp.astype(self.factor, dtype)
+
+
+def scalars(xp: Ops, rule: Rule, rate: Array, count: Array) -> Scalars:
+    """A rule's scalars for a parameter that has had `count` updates."""
+    return rule.with_settings(lr=rate).scalars(xp, count)
+
+
+def observe(xp: Ops, rule: Rule, grad: Array, state: State, c: Scalars) -> State:
+    """The slots that change before a refresh."""
+    return rule.observe(xp, grad, state, c) if isinstance(rule, Preconditioner) else {}
+
+
+def finish(
+    xp: Ops, delta: Array, param: Array, stored_as: str, mask: Array, carry: Array
+) -> tuple[Array, Array]:
+    """Hold pruned weights at zero, and add and renew the Kahan carry. Either may be None.
+
+    `param` is in the working type, and `stored_as` is the type that will round param + delta.
+    """
+    if carry is not None:
+        delta = delta + carry
+    if mask is not None:
+        delta = xp.where(mask, delta, -param)
+    if carry is None:
+        return delta, None
+    rounded = xp.round_to(delta, stored_as)
+    return rounded, delta - (xp.round_to(param + rounded, stored_as) - param)

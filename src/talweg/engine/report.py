@@ -1,0 +1,102 @@
+"""What `explain()` returns, and the sparsity that `stats()` reports."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from talweg.engine.plan import Entry
+
+
+@dataclass(frozen=True)
+class Row:
+    """How one parameter is trained. `sparsity` is None if it is not pruned."""
+
+    name: str
+    shape: tuple[int, ...]
+    role: str
+    rule: str
+    layout: str
+    blocks: str
+    state_bytes: int
+    path: str
+    sparsity: float | None
+
+
+@dataclass(frozen=True, repr=False)
+class Explanation:
+    """A row for each parameter. It prints as a table."""
+
+    rows: tuple[Row, ...]
+
+    @property
+    def state_bytes(self) -> int:
+        return sum(row.state_bytes for row in self.rows)
+
+    @property
+    def sparsity(self) -> float | None:
+        """Over the parameters that are pruned, if any are."""
+        pruned = [(math.prod(r.shape), r.sparsity) for r in self.rows if r.sparsity is not None]
+        total = sum(size for size, _ in pruned)
+        return sum(size * sparsity for size, sparsity in pruned) / total if total else None
+
+    def __iter__(self) -> Iterator[Row]:
+        return iter(self.rows)
+
+    def __contains__(self, text: str) -> bool:
+        return text in repr(self)
+
+    def __repr__(self) -> str:
+        table = [["parameter", "shape", "role", "rule", "layout", "blocks", "state", "sparsity", "path"]]
+        for row in self.rows:
+            sparsity = "" if row.sparsity is None else f"{row.sparsity:.1%}"
+            start = [row.name, _times(row.shape) or "()", row.role, row.rule, row.layout]
+            table.append([*start, row.blocks, format_bytes(row.state_bytes), sparsity, row.path])
+        overall = "" if self.sparsity is None else f"{self.sparsity:.1%}"
+        table.append(["total", "", "", "", "", "", format_bytes(self.state_bytes), overall, ""])
+        columns = [column for column in zip(*table, strict=True) if any(column[1:])]
+        padded = [[cell.ljust(max(map(len, column))) for cell in column] for column in columns]
+        return "\n".join("  ".join(line).rstrip() for line in zip(*padded, strict=True))
+
+
+def explain(entries: Sequence[Entry], paths: Sequence[str], kept: Mapping[str, int]) -> Explanation:
+    """The table, given each entry's execution path and the weights that each mask keeps."""
+    return Explanation(tuple(_row(*pair, kept) for pair in zip(entries, paths, strict=True)))
+
+
+def sparsity_stats(kept: Mapping[str, int], sizes: Mapping[str, int]) -> dict[str, Any]:
+    """The share of pruned weights among the tensors that are pruned, and in each of them."""
+    if not kept:
+        return {}
+    return {
+        "sparsity": 1 - sum(kept.values()) / sum(sizes[name] for name in kept),
+        "sparsity_by_tensor": {name: 1 - kept[name] / sizes[name] for name in kept},
+    }
+
+
+def format_bytes(count: float) -> str:
+    for unit in ("B", "KiB", "MiB", "GiB"):
+        if count < 1024:
+            return f"{count:.0f} B" if unit == "B" else f"{count:.1f} {unit}"
+        count /= 1024
+    return f"{count:.1f} TiB"
+
+
+def _row(entry: Entry, path: str, kept: Mapping[str, int]) -> Row:
+    parameter, size = entry.parameter, entry.parameter.layout.size
+    stacks = entry.stacks if entry.view else ()
+    return Row(
+        name=entry.name,
+        shape=parameter.shape,
+        role=parameter.role,
+        rule=type(entry.rule).__name__,
+        layout=parameter.layout.axes,
+        blocks=" + ".join(f"{shape[0]} of {_times(shape[1:])}" for shape in stacks),
+        state_bytes=entry.state_bytes,
+        path=path,
+        sparsity=1 - kept.get(entry.name, size) / size if entry.pruned else None,
+    )
+
+
+def _times(shape: Sequence[int]) -> str:
+    return "x".join(map(str, shape))

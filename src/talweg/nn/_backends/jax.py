@@ -1,0 +1,60 @@
+"""The model helpers' operations in JAX."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from talweg.ops import Array
+
+
+def _gelu(x: Array, approximate: bool) -> Array:
+    """In half precision JAX rounds every intermediate, and its x³ overflows into NaN gradients."""
+    if x.dtype in (jnp.float16, jnp.bfloat16):
+        return _gelu(x.astype(jnp.float32), approximate).astype(x.dtype)
+    return jax.nn.gelu(x, approximate)
+
+
+KERNELS: dict[str, Callable[[Array], Array]] = {
+    "relu": jax.nn.relu,
+    "relu6": jax.nn.relu6,
+    "leaky_relu": lambda x: jax.nn.leaky_relu(x, 0.2),
+    "sigmoid": jax.nn.sigmoid,
+    "tanh": jnp.tanh,
+    "gelu": lambda x: _gelu(x, approximate=False),
+    "gelu_approximate": lambda x: _gelu(x, approximate=True),
+    "silu": jax.nn.silu,
+    "softplus": jax.nn.softplus,
+    "glu": jax.nn.glu,
+}
+
+
+def dense(x: Array) -> Array:
+    return x
+
+
+def shape(x: Array) -> Sequence[Array]:
+    return x.shape
+
+
+def halves(x: Array) -> Sequence[Array]:
+    return jnp.split(x, 2, axis=-1)
+
+
+def constant(x: Array) -> Array:
+    return jax.lax.stop_gradient(x)
+
+
+def argmax(x: Array, axis: int) -> Array:
+    return jnp.argmax(x, axis)
+
+
+def dtype_name(dtype: Any) -> str:
+    return (jnp.result_type(float) if dtype is None else jnp.dtype(dtype)).name
+
+
+def uniform(generator: Any, shape: Sequence[Array], dtype: str, like: Array = None) -> Array:
+    if generator is None:
+        raise TypeError("JAX has no global generator: pass a key, such as jax.random.key(0)")
+    return jax.random.uniform(generator, tuple(shape), dtype)

@@ -1,0 +1,128 @@
+"""A heat: every entrant trains once, from one seed, within the budget."""
+
+import gc
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+
+from talweg._config import Config, Positive, Size
+from talweg.race.entrants import Entrant
+from talweg.race.loading import describe
+from talweg.race.replicas import Replicas
+from talweg.race.results import Point, Run
+from talweg.race.settings import schedule
+from talweg.race.trainer import Trainer
+from talweg.race.workload import Workload
+
+_TURNS = 40
+_VALIDATE_EVERY = 5
+_WARM_UP_STEPS = 3
+
+
+@dataclass(frozen=True)
+class Budget(Config):
+    """How long runs are: `seconds` if given, or else `steps`.
+
+    With a `share`, that holds for the baseline, and the others get this share of its time.
+    """
+
+    steps: Size | None = None
+    seconds: Positive | None = None
+    share: Positive | None = None
+
+    def _check(self) -> None:
+        if (self.steps is None) == (self.seconds is None):
+            raise ValueError("give either steps or seconds, not both")
+
+    def read(self, run: Run, baseline: Run) -> tuple[int, int, int]:
+        """What `run` has spent, what its next step will cost, and what it may spend in all.
+
+        The unit is steps or microseconds.
+        """
+        share = None if run is baseline else self.share
+        if self.steps and not share:
+            return run.steps, 1, self.steps
+        seconds = self.steps * _pace(baseline) if self.steps else self.seconds
+        assert seconds is not None
+        spent, cost, allowed = run.seconds, _pace(run), seconds * (share or 1)
+        return round(spent * 1e6), round(cost * 1e6), round(allowed * 1e6)
+
+
+@dataclass
+class Heats:
+    """Runs heats. A run is cut into turns, so that entrants can take them in rotation."""
+
+    workload: Workload
+    budget: Budget
+    replicas: Replicas
+    interleave: bool
+    on_turn: Callable[[str, float], None]
+    _first_step_seconds: dict[str, float] = field(default_factory=dict)
+    _untrained: dict[int, Point] = field(default_factory=dict)
+
+    def rehearse(self, entrants: Sequence[Entrant], seed: int) -> None:
+        """Warm the process up, then give each entrant one step on a model that is thrown away.
+
+        That step pays for compilation, and finds what cannot run before any time is spent.
+        """
+        try:
+            trainer = Trainer(entrants[0], self.workload, seed, self.replicas)
+            self._untrained[seed] = trainer.measure()
+            for _ in range(_WARM_UP_STEPS):
+                trainer.step(0.0)
+        except Exception as error:
+            raise ValueError(f"the workload cannot run: {describe(error)}") from error
+        for entrant in entrants:
+            self.on_turn(f"preparing {entrant.name}", 0)
+            try:
+                trainer = Trainer(entrant, self.workload, seed, self.replicas)
+                trainer.step(0.0)
+            except Exception as error:
+                raise ValueError(f"{entrant.name} cannot run: {describe(error)}") from error
+            self._first_step_seconds[entrant.name] = trainer.overhead_seconds
+
+    def run(self, entrants: Sequence[Entrant], seed: int, *, trial: bool = False) -> Iterator[Run]:
+        """The runs, as they end. The baseline comes first. A trial is validated only at its end."""
+        baseline = None
+        for group in [entrants] if self.interleave else [[entrant] for entrant in entrants]:
+            gc.collect()  # frees the last group's models, off the clock
+            trainers = [self._start(entrant, seed) for entrant in group]
+            baseline = baseline or trainers[0].run
+            for turn in range(1, _TURNS + 1):
+                validate = turn % (_TURNS if trial else _VALIDATE_EVERY) == 0
+                for trainer in trainers:
+                    self._take_turn(trainer, baseline, turn, validate)
+                    task = f"tuning {trainer.run.name}" if trial else trainer.run.name
+                    self.on_turn(task, 1 / _TURNS)
+            for trainer in trainers:
+                run = trainer.finish()
+                if self.workload.samples and run.status == "finished" and not trial:
+                    run.samples = self.workload.samples(trainer.model.eval())
+                yield run
+            del trainers, trainer
+
+    def _start(self, entrant: Entrant, seed: int) -> Trainer:
+        trainer = Trainer(entrant, self.workload, seed, self.replicas)
+        if seed not in self._untrained:
+            self._untrained[seed] = trainer.measure()
+        trainer.run.curve.append(self._untrained[seed])
+        trainer.run.first_step_seconds = self._first_step_seconds[entrant.name]
+        return trainer
+
+    def _take_turn(self, trainer: Trainer, baseline: Run, turn: int, validate: bool) -> None:
+        run = trainer.run
+        try:
+            while run.status == "running":
+                spent, cost, allowed = self.budget.read(run, baseline)
+                if run.steps and (spent + cost) * _TURNS > allowed * turn:
+                    break
+                trainer.step(schedule(allowed)(spent))
+            if validate and run.status == "running" and run.steps > run.curve[-1].step:
+                run.curve.append(trainer.measure())
+        except Exception as error:
+            if self.replicas.size > 1:
+                raise  # the other ranks cannot know, and would wait for this one
+            run.status, run.error = "failed", describe(error)
+
+
+def _pace(run: Run) -> float:
+    return run.seconds / max(run.steps, 1)

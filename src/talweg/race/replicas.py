@@ -1,0 +1,83 @@
+"""Where a race runs: on one device, or on the ranks that torchrun started."""
+
+import os
+import signal
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+
+import torch
+from torch import distributed
+from torch.nn.parallel import DistributedDataParallel
+
+from talweg.race.workload import Batch, map_tensors
+
+
+class Replicas:
+    """One rank's view of the group, which may be a group of one."""
+
+    def __init__(self, device: torch.device) -> None:
+        joined = distributed.is_available() and distributed.is_initialized()
+        self.device = device
+        self.rank = distributed.get_rank() if joined else 0
+        self.size = distributed.get_world_size() if joined else 1
+        self._interrupted = False
+
+    def wrap(self, model: torch.nn.Module) -> torch.nn.Module:
+        return DistributedDataParallel(model) if self.size > 1 else model
+
+    def share(self, batch: Batch) -> Batch:
+        """This rank's part of the global batch, on its device."""
+        return map_tensors(lambda x: self._part(x).to(self.device), batch)
+
+    def largest(self, *values: float) -> list[float]:
+        """The largest of each value among the ranks, so that all of them decide alike.
+
+        This is also where they all stop, if one of them has had Ctrl-C.
+        """
+        if self.size == 1:
+            return list(values)
+        dtype, device = torch.float64, self.device
+        table = torch.tensor([*values, self._interrupted], dtype=dtype, device=device)
+        table.nan_to_num_(torch.inf, torch.inf, torch.inf)
+        distributed.all_reduce(table, distributed.ReduceOp.MAX)
+        *agreed, interrupted = table.tolist()
+        if interrupted:
+            raise KeyboardInterrupt
+        return agreed
+
+    def _part(self, tensor: torch.Tensor) -> torch.Tensor:
+        if self.size == 1 or tensor.ndim == 0:
+            return tensor
+        if len(tensor) % self.size:
+            raise ValueError(f"{self.size} ranks cannot share a batch of {len(tensor)} equally")
+        return tensor.chunk(self.size)[self.rank]
+
+    def _interrupt(self, *_: object) -> None:
+        self._interrupted = True
+
+
+@contextmanager
+def join(device: str | torch.device) -> Iterator[Replicas]:
+    """Check the device, and under torchrun join the other ranks unless the caller has."""
+    device = _usable(device)
+    with ExitStack() as cleanup:
+        if int(os.environ.get("WORLD_SIZE", "1")) > 1 and not distributed.is_initialized():
+            distributed.init_process_group(distributed.get_default_backend_for_device(device))
+            cleanup.callback(distributed.destroy_process_group)
+        replicas = Replicas(device)
+        if replicas.size > 1:
+            previous = signal.signal(signal.SIGINT, replicas._interrupt)
+            cleanup.callback(signal.signal, signal.SIGINT, previous)
+        yield replicas
+
+
+def _usable(name: str | torch.device) -> torch.device:
+    try:
+        device = torch.device(name)
+        if device.type == "cuda" and device.index is None and "LOCAL_RANK" in os.environ:
+            device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
+        torch.zeros(1, device=device).item()
+    except (RuntimeError, AssertionError, ImportError) as error:
+        reason = str(error).partition("\n")[0].partition(". ")[0]
+        raise ValueError(f"cannot use the device {str(name)!r}: {reason}") from None
+    return device

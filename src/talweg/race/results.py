@@ -1,0 +1,154 @@
+"""What a race found."""
+
+import math
+import statistics
+from collections.abc import Iterable
+from dataclasses import dataclass, field, is_dataclass
+from itertools import pairwise
+from typing import Any, Literal
+
+import numpy as np
+
+from talweg.recipe import Recipe
+
+
+@dataclass(frozen=True)
+class Point:
+    """A validation, after `step` steps and `seconds` of training."""
+
+    step: int
+    seconds: float
+    loss: float
+    metrics: dict[str, float] = field(default_factory=dict)
+
+
+@dataclass
+class Run:
+    """One entrant's training from one seed. `loss` is the final validation loss, if it finished."""
+
+    name: str
+    seed: int
+    status: Literal["running", "finished", "diverged", "failed"] = "running"
+    loss: float | None = None
+    steps: int = 0
+    seconds: float = 0.0
+    seconds_to_baseline: float | None = None
+    lr: float | None = None
+    momentum: float | None = None
+    optimizer_ms: float = 0.0
+    first_step_seconds: float = 0.0
+    state_bytes: int = 0
+    sparsity: float | None = None
+    paths: list[str] = field(default_factory=list)
+    error: str | None = None
+    recipe: Recipe | None = None
+    curve: list[Point] = field(default_factory=list, repr=False)
+    samples: np.ndarray | None = field(default=None, repr=False, compare=False)
+
+    def seconds_to(self, target: float | None) -> float | None:
+        """When the curve, drawn with straight lines, came down to `target` to stay."""
+        if target is None or self.loss is None or self.loss > target:
+            return None
+        for before, after in reversed(list(pairwise(self.curve))):
+            if not before.loss <= target:
+                fall = before.loss - after.loss
+                early = (target - after.loss) / fall if math.isfinite(fall) else 0.0
+                return after.seconds - early * (after.seconds - before.seconds)
+        return None
+
+
+@dataclass(frozen=True)
+class Spread:
+    """A figure over the seeds. A run that lacks it counts as infinite."""
+
+    median: float
+    low: float
+    high: float
+
+    @classmethod
+    def of(cls, values: Iterable[float | None]) -> "Spread":
+        numbers = [math.inf if value is None else value for value in values]
+        return cls(statistics.median(numbers), min(numbers), max(numbers))
+
+
+@dataclass(frozen=True)
+class Standing:
+    """An entrant over all seeds. A share is of the baseline's time with the same seed."""
+
+    name: str
+    loss: Spread
+    seconds: Spread
+    share: Spread
+    seconds_to_baseline: Spread
+    share_to_baseline: Spread
+
+
+@dataclass
+class Result:
+    """The runs of a race in the order that they ended, the baseline's first.
+
+    `on_edge` names the entrants whose tuning was still heading outward when it had to stop.
+    """
+
+    settings: dict[str, Any]
+    runs: list[Run] = field(default_factory=list)
+    trials: list[Run] = field(default_factory=list)
+    on_edge: list[str] = field(default_factory=list)
+    interrupted: bool = False
+
+    def runs_of(self, name: str) -> list[Run]:
+        return [run for run in self.runs if run.name == name]
+
+    @property
+    def standings(self) -> list[Standing]:
+        """One per entrant, in the order of entry."""
+        return [self._standing(name) for name in dict.fromkeys(run.name for run in self.runs)]
+
+    @property
+    def ranking(self) -> list[Standing]:
+        """Those who finished, best first.
+
+        In a race of equal steps, the best is first to the baseline's loss. In one against the
+        clock, it has the lowest loss.
+        """
+        timed = self.settings["seconds"] or self.settings["share"]
+        return sorted(
+            (standing for standing in self.standings if standing.loss.median < math.inf),
+            key=lambda s: (0 if timed else s.share_to_baseline.median, s.loss.median),
+        )
+
+    @property
+    def best(self) -> Run | None:
+        """A run of the best entrant that has a recipe, which torch optimiser classes do not."""
+        runs = (run for standing in self.ranking for run in self.runs_of(standing.name))
+        return next((run for run in runs if run.recipe and run.status == "finished"), None)
+
+    def to_dict(self) -> dict[str, Any]:
+        """Everything but the samples, as strict JSON allows: None for what is not finite."""
+        winner = next((standing.name for standing in self.ranking), None)
+        return _plain({"runs": self.runs, "standings": self.standings, "winner": winner} | vars(self))
+
+    def _standing(self, name: str) -> Standing:
+        runs = self.runs_of(name)
+        whole = {run.seed: run.seconds or math.inf for run in self.runs_of(self.runs[0].name)}
+        reached = [(run.seconds_to_baseline, whole[run.seed]) for run in runs]
+        return Standing(
+            name,
+            loss=Spread.of(run.loss for run in runs),
+            seconds=Spread.of(run.seconds for run in runs),
+            share=Spread.of(run.seconds / whole[run.seed] for run in runs),
+            seconds_to_baseline=Spread.of(seconds for seconds, _ in reached),
+            share_to_baseline=Spread.of(None if s is None else s / total for s, total in reached),
+        )
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, Recipe):
+        return value.to_dict()
+    if is_dataclass(value):
+        value = {key: x for key, x in vars(value).items() if key != "samples"}
+    if isinstance(value, dict):
+        return {key: _plain(x) for key, x in value.items()}
+    if isinstance(value, list):
+        return [_plain(x) for x in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value

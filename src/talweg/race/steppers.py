@@ -1,0 +1,132 @@
+"""A training step for each kind of optimiser, with the optimiser's part of it timed."""
+
+import inspect
+import time
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+
+import talweg as tw
+from talweg.race.settings import CLIP
+from talweg.race.workload import Batch
+from talweg.recipe import Recipe
+
+Loss = Callable[[torch.nn.Module, Batch], torch.Tensor]
+
+
+def now(device: torch.device) -> float:
+    """The time, once the device has done all that it was given."""
+    if device.type != "cpu":
+        torch.accelerator.synchronize(device)
+    return time.perf_counter()
+
+
+class Stepper:
+    """Trains a model by one batch per call. `optimizer_seconds` includes clipping."""
+
+    def __init__(self, model: torch.nn.Module, optimizers: list[torch.optim.Optimizer]) -> None:
+        self.optimizers = optimizers
+        self.optimizer_seconds = 0.0
+        self._device = next(model.parameters()).device
+        self._rates = [(group, group.get("lr")) for o in optimizers for group in o.param_groups]
+
+    def __call__(self, batch: Batch) -> torch.Tensor:
+        """Take a step, and return the loss before it."""
+        raise NotImplementedError
+
+    def facts(self) -> dict[str, Any]:
+        """What the report says about the optimiser, as fields of a `Run`."""
+        raise NotImplementedError
+
+    def scale_rates(self, factor: float) -> None:
+        """Do what a torch scheduler does. A schedule that follows the clock cannot be in a recipe."""
+        for group, rate in self._rates:
+            if rate is not None:
+                group["lr"] = rate * factor
+
+    def _start(self, *_: object) -> None:
+        self._started = now(self._device)
+
+    def _stop(self, *_: object) -> None:
+        self.optimizer_seconds += now(self._device) - self._started
+
+
+class TalwegStepper(Stepper):
+    def __init__(self, model: torch.nn.Module, loss: Loss, recipe: Recipe) -> None:
+        self._optimizer = tw.torch.Optimizer(model, recipe)
+        super().__init__(model, [self._optimizer])
+        self._optimizer.register_step_pre_hook(self._start)
+        self._optimizer.register_step_post_hook(self._stop)
+        self._step = tw.torch.train_step(loss, model, self._optimizer)
+
+    def __call__(self, batch: Batch) -> torch.Tensor:
+        return self._step(batch)[0]
+
+    def facts(self) -> dict[str, Any]:
+        explanation = self._optimizer.explain()
+        sparsity = self._optimizer.stats().get("sparsity")
+        return {
+            "state_bytes": explanation.state_bytes,
+            "paths": sorted({row.path for row in explanation.rows}),
+            "sparsity": None if sparsity is None else float(sparsity),
+        }
+
+
+class TorchStepper(Stepper):
+    def __init__(
+        self, model: torch.nn.Module, loss: Loss, factory: Callable[..., torch.optim.Optimizer]
+    ) -> None:
+        self._model, self._loss = model, loss
+        self._parameters = [p for p in model.parameters() if p.requires_grad]
+        super().__init__(model, _build(factory, model, self._parameters))
+        closure = inspect.signature(self.optimizers[0].step).parameters.get("closure")
+        self._needs_closure = closure is not None and closure.default is closure.empty
+
+    def __call__(self, batch: Batch) -> torch.Tensor:
+        loss = self._backward(batch)
+        self._start()
+        torch.nn.utils.clip_grad_norm_(self._parameters, CLIP.norm)
+        closure: Any = [lambda: self._backward(batch)] if self._needs_closure else []
+        for optimizer in self.optimizers:
+            optimizer.step(*closure)
+        self._stop()
+        return loss
+
+    def facts(self) -> dict[str, Any]:
+        return {"state_bytes": _bytes([optimizer.state for optimizer in self.optimizers])}
+
+    def _backward(self, batch: Batch) -> torch.Tensor:
+        self._model.zero_grad()
+        loss = self._loss(self._model, batch)
+        loss.backward()
+        return loss.detach()
+
+
+def _build(
+    factory: Callable[..., torch.optim.Optimizer],
+    model: torch.nn.Module,
+    parameters: list[torch.nn.Parameter],
+) -> list[torch.optim.Optimizer]:
+    """A class that takes only matrices, as torch's Muon does, gets AdamW beside it for the rest.
+
+    Its share is the weights of the linear layers, bar the last: the head.
+    """
+    try:
+        return [factory(parameters)]
+    except ValueError:
+        linear = [m.weight for m in model.modules() if isinstance(m, torch.nn.Linear)]
+        hidden = {id(weight) for weight in linear[:-1] if weight.requires_grad}
+        if not hidden:
+            raise
+    first = factory([p for p in parameters if id(p) in hidden])
+    rest = [p for p in parameters if id(p) not in hidden]
+    return [first, torch.optim.AdamW(rest, first.defaults["lr"], weight_decay=0, fused=True)]
+
+
+def _bytes(state: object) -> int:
+    if isinstance(state, torch.Tensor):
+        return state.numel() * state.element_size()
+    if isinstance(state, Mapping):
+        return _bytes(list(state.values()))
+    return sum(map(_bytes, state)) if isinstance(state, list | tuple) else 0

@@ -1,0 +1,110 @@
+"""The result of a race, as text."""
+
+import math
+from collections.abc import Callable, Iterator
+from statistics import median
+
+from rich import box, filesize
+from rich.console import Console
+from rich.table import Table
+
+from talweg.race.results import Result, Run, Spread, Standing
+
+
+def report(result: Result) -> None:
+    """Print the table of a race, with its notes."""
+    console = Console(markup=False, highlight=False, emoji=False)
+    if result.runs:
+        table = _table(result)
+        # A figure that is cut short is worse than a line that is too long.
+        roomy = console.options.update_width(10_000)
+        console.width = max(console.width, console.measure(table, options=roomy).maximum)
+        console.print(describe_race(result), style="bold", soft_wrap=True)
+        console.print(table)
+    for note in _notes(result):
+        console.print(note, soft_wrap=True)
+
+
+def describe_race(result: Result) -> str:
+    settings = result.settings
+    length = f"{settings['steps']} steps" if settings["steps"] else f"{settings['seconds']:g} s"
+    if settings["share"]:
+        length += f" of the baseline, {settings['share']:.1%} of its time for the others"
+    seeds = len({run.seed for run in result.runs})
+    parts = [length, f"median and range of {seeds} seeds" if seeds > 1 else ""]
+    parts.append(f"{settings['ranks']} ranks" if settings["ranks"] > 1 else "")
+    threads = f"{settings['threads']} CPU thread{'s' * (settings['threads'] > 1)}"
+    parts.append(threads if settings["device"] == "cpu" else settings["device"])
+    return f"{settings['workload']}: " + "; ".join(filter(None, parts))
+
+
+def describe_setting(run: Run) -> str:
+    rate = "its own rate" if run.lr is None else f"lr {run.lr:.3g}"
+    return rate if run.momentum is None else f"{rate}, momentum {run.momentum:g}"
+
+
+def _table(result: Result) -> Table:
+    rows = [_cells(result, standing) for standing in result.standings]
+    columns = list(dict.fromkeys(key for row in rows for key in row))
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
+    for column in columns:
+        table.add_column(column, justify="left" if column == "entrant" else "right")
+    winners = [standing.name for standing in result.ranking[:1]]
+    for row in rows:
+        style = "bold green" if row["entrant"] in winners else None
+        table.add_row(*(row.get(column, "") for column in columns), style=style)
+    return table
+
+
+def _cells(result: Result, standing: Standing) -> dict[str, str]:
+    runs = result.runs_of(standing.name)
+    finished = [run for run in runs if run.status == "finished"]
+    mishap = next((run.status for run in runs if run.status != "finished"), "")
+
+    def spread(figure: Spread, show: Callable[[float], str], missing: str = "") -> str:
+        middle, low, high = (
+            show(x) if x < math.inf else missing for x in (figure.median, figure.low, figure.high)
+        )
+        return f"{middle}\n{low}–{high}" if len(runs) > 1 and figure.low < math.inf else middle
+
+    cells = {
+        "entrant": standing.name,
+        "final\nloss": spread(standing.loss, "{:.3f}".format, mishap),
+        "steps": f"{median(run.steps for run in runs):.0f}",
+        "time": _seconds(standing.seconds.median),
+        "time to\nbaseline's\nloss": _seconds(standing.seconds_to_baseline.median),
+        "share of\nbaseline's\ntime": spread(standing.share_to_baseline, "{:.2f}".format, "–"),
+        "optimiser\nms/step": f"{median(run.optimizer_ms for run in runs):.2f}",
+        "state": filesize.decimal(max(run.state_bytes for run in runs)),
+        "first\nstep": f"{runs[0].first_step_seconds:.2f} s",
+    }
+    if runs[0].sparsity is not None:
+        cells["sparsity"] = f"{median(run.sparsity or 0 for run in runs):.1%}"
+    for key in finished[0].curve[-1].metrics if finished else ():
+        value = median(run.curve[-1].metrics[key] for run in finished)
+        cells[key.replace("_", "\n")] = f"{value:.4g}"
+    return cells
+
+
+def _seconds(seconds: float) -> str:
+    return f"{seconds:.{1 if seconds >= 1 else 2}f} s" if seconds < math.inf else "not reached"
+
+
+def _notes(result: Result) -> Iterator[str]:
+    for name in dict.fromkeys(trial.name for trial in result.trials):
+        trials = [trial for trial in result.trials if trial.name == name]
+        best = min(trials, key=lambda trial: math.inf if trial.loss is None else trial.loss)
+        found = "none finished" if best.loss is None else describe_setting(best)
+        edge = "; this is still on the edge of its range" if name in result.on_edge else ""
+        yield f"{name}, best of {len(trials)} trials: {found}{edge}."
+    for run in result.runs:
+        if run.status != "finished":
+            reason = f": {run.error}" if run.error else "."
+            yield f"{run.name} {run.status} by step {run.steps} with seed {run.seed}{reason}"
+    for name, paths in {run.name: run.paths for run in result.runs}.items():
+        if paths and not any(path.startswith("fused") for path in paths):
+            yield f"{name} ran without a fused kernel: {'; '.join(paths)}."
+    if result.interrupted:
+        yield "Interrupted" + (": these runs had ended." if result.runs else " before any run ended.")
+    elif result.ranking:
+        yield f"Winner: {result.ranking[0].name}. The baseline is torch's fused AdamW."

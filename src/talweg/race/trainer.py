@@ -1,0 +1,65 @@
+"""One entrant's training run, and its clock."""
+
+import math
+
+import torch
+
+from talweg.race.entrants import Entrant
+from talweg.race.replicas import Replicas
+from talweg.race.results import Point, Run
+from talweg.race.steppers import now
+from talweg.race.workload import Workload
+
+
+class Trainer:
+    """Fills in a `Run`. The clock counts forward, backward, clipping and the optimiser only."""
+
+    def __init__(self, entrant: Entrant, workload: Workload, seed: int, replicas: Replicas) -> None:
+        self.entrant, self._workload, self._replicas = entrant, workload, replicas
+        self.run = Run(entrant.name, seed, lr=entrant.lr, momentum=entrant.momentum)
+        torch.manual_seed(seed)
+        self.model = workload.model().to(replicas.device)
+        self._batches = workload.stream(seed)
+        wrapped = replicas.wrap(self.model)
+        started = now(replicas.device)
+        self._stepper = entrant.stepper(wrapped, workload.loss)
+        self._build_seconds = now(replicas.device) - started
+
+    @property
+    def overhead_seconds(self) -> float:
+        """The time spent so far on building the optimiser and stepping it."""
+        return self._build_seconds + self._stepper.optimizer_seconds
+
+    def step(self, rate_factor: float) -> None:
+        run, device = self.run, self._replicas.device
+        # Shuffling and dropout then depend on nothing that another entrant has done in between.
+        torch.manual_seed(hash((run.seed, run.steps)) % 2**32)
+        batch = self._replicas.share(next(self._batches))
+        if not self.entrant.as_written:
+            self._stepper.scale_rates(rate_factor)
+        started = now(device)
+        loss = self._stepper(batch)
+        seconds, worst = self._replicas.largest(now(device) - started, float(loss))
+        run.steps += 1
+        run.seconds += seconds
+        if not math.isfinite(worst):
+            run.status = "diverged"
+
+    def measure(self) -> Point:
+        """Validate the model as it stands."""
+        torch.manual_seed(0)
+        (loss,) = self._replicas.largest(self._workload.validate(self.model))
+        metrics = self._workload.metrics(self.model, loss) if self._workload.metrics else {}
+        return Point(self.run.steps, self.run.seconds, loss, dict(metrics))
+
+    def finish(self) -> Run:
+        """Close the run. One that ends with twice the loss that it began with has diverged too."""
+        run = self.run
+        first, last = run.curve[0].loss, run.curve[-1].loss
+        if run.status == "running":
+            sound = math.isfinite(last) and last - first <= abs(first)
+            run.status, run.loss = ("finished", last) if sound else ("diverged", None)
+        run.optimizer_ms = 1000 * self._stepper.optimizer_seconds / max(run.steps, 1)
+        run.recipe = self.entrant.recipe_for(run.steps)
+        vars(run).update(self._stepper.facts())
+        return run

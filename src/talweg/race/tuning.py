@@ -1,0 +1,74 @@
+"""A search over rate and momentum that walks downhill, so that it has no fixed range."""
+
+import math
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from talweg.race.entrants import Entrant
+
+_MOST_MOMENTUM = 0.999
+
+
+class Setting(NamedTuple):
+    """A place in the search: doublings of the rate and of 1 − momentum, from where it began."""
+
+    rate: float
+    friction: float
+
+
+@dataclass
+class Search:
+    """A compass search. It tries the neighbours of its best setting, then ones half as far away."""
+
+    entrant: Entrant
+    losses: dict[Setting, float] = field(default_factory=dict)
+
+    def propose(self) -> Setting:
+        if not self.losses:
+            return Setting(0, 0)
+        # Where the best setting lies on an edge of all those tried, going outward comes first.
+        for halvings in range(len(self.losses) + 1):
+            untried = [s for s in self._neighbours(0.5**halvings) if s not in self.losses]
+            if untried:
+                return max(untried, key=self._is_outside)
+        raise AssertionError("there are more distances than trials")
+
+    def record(self, setting: Setting, loss: float | None) -> None:
+        self.losses[setting] = math.inf if loss is None else loss
+
+    @property
+    def best(self) -> Setting:
+        """Of equals the first; but while everything diverges, the lowest rate."""
+        if min(self.losses.values()) == math.inf:
+            return min(self.losses)
+        return min(self.losses, key=self.losses.__getitem__)
+
+    @property
+    def on_edge(self) -> bool:
+        """Whether, on some side of the best setting, nothing has been tried that could be."""
+        return any(map(self._is_outside, self._neighbours(1)))
+
+    def at(self, setting: Setting) -> Entrant:
+        return self.entrant.tuned(2**setting.rate, self._momentum(setting))
+
+    def _momentum(self, setting: Setting) -> float | None:
+        if self.entrant.momentum is None or setting.friction == 0:
+            return self.entrant.momentum
+        return max(round(1 - (1 - self.entrant.momentum) * 2**setting.friction, 4), 0.0)
+
+    def _neighbours(self, distance: float) -> list[Setting]:
+        rate, friction = best = self.best
+        found = [Setting(rate - distance, friction), Setting(rate + distance, friction)]
+        momentum = self._momentum(best)
+        if momentum is not None and momentum > 0:
+            found.append(Setting(rate, friction + distance))
+        if momentum is not None and momentum < _MOST_MOMENTUM:
+            found.append(Setting(rate, friction - distance))
+        return found
+
+    def _is_outside(self, setting: Setting) -> bool:
+        """Whether it leaves the best setting on a side where nothing has been tried."""
+        for axis, (new, best) in enumerate(zip(setting, self.best, strict=True)):
+            if new != best:
+                return all((tried[axis] - best) * (new - best) <= 0 for tried in self.losses)
+        return False
