@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING as _TYPE_CHECKING
 from talweg import linalg, schedules
 from talweg.clipping import Clip
 from talweg.pruning import Prune
-from talweg.recipe import Recipe, load
+from talweg.recipe import Recipe, load, preset
 from talweg.rules import (
     QHM,
     SGD,
@@ -47,6 +47,7 @@ __all__ = [
     "Shampoo",
     "linalg",
     "load",
+    "preset",
     "schedules",
 ]
 

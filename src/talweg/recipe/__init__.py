@@ -1,5 +1,5 @@
 """The recipe, its files and the presets."""
 
-from talweg.recipe.recipe import Recipe, load
+from talweg.recipe.recipe import Recipe, load, preset
 
-__all__ = ["Recipe", "load"]
+__all__ = ["Recipe", "load", "preset"]

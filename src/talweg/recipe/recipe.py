@@ -12,6 +12,7 @@ from talweg.clipping import Clip
 from talweg.ops import Array, Ops
 from talweg.pruning import Prune
 from talweg.recipe import files
+from talweg.recipe.presets import Preset
 from talweg.rules import Rule
 from talweg.schedules.base import Schedule, evaluate
 
@@ -67,7 +68,10 @@ class Recipe(Config):
 
     @classmethod
     def from_dict(cls, table: Mapping[str, Any]) -> Self:
-        """Build from what `to_dict` gives or a recipe file holds."""
+        """Build from what `to_dict` gives or a recipe file holds.
+
+        In place of "rule" there may be a "preset": a table of its name and its arguments.
+        """
         table = as_table(table, hints(cls))
         version = convert(table.pop("version", FORMAT_VERSION), Size, "version")
         if version > FORMAT_VERSION:
@@ -75,7 +79,12 @@ class Recipe(Config):
                 f"the recipe has format version {version}, and this talweg reads up to version "
                 f"{FORMAT_VERSION}: upgrade talweg"
             )
-        check_keys("Recipe", table, [*hints(cls), "version"])
+        check_keys("Recipe", table, [*hints(cls), "preset", "version"])
+        if "preset" in table:
+            chosen = convert(table.pop("preset"), Preset, "preset")
+            for key, part in chosen.parts().items():
+                if table.setdefault(key, part) is not part:
+                    raise ValueError(f"{key}: the preset {chosen.name} sets this already")
         return super().from_dict(table)
 
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -101,6 +110,17 @@ def load(path: str | os.PathLike[str]) -> Recipe:
     """
     with _naming(path):
         return Recipe.from_dict(files.read(Path(path)))
+
+
+def preset(name: str, /, **arguments: Any) -> Recipe:
+    """The recipe that reproduces another library's optimiser, from that library's own arguments.
+
+    The names are "torch.adam", "torch.adamw", "torch.sgd" and "torch.adafactor", the same four for
+    "optax" and "keras", "transformers.adafactor" and "transformer". An import path such as
+    "torch.optim.AdamW" will do as well. An argument that cannot be honoured is a ValueError.
+    """
+    arguments.pop("name", None)  # Keras' `get_config` includes the optimiser's own
+    return Recipe(**Preset.from_dict({"name": name, **arguments}).parts())
 
 
 @contextlib.contextmanager

@@ -1,7 +1,9 @@
 """Adafactor, from Shazeer and Stern, arXiv 1804.04235."""
 
 import math
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import KW_ONLY, dataclass, field
+from typing import Literal
 
 from talweg._config import NonNegative, Positive, Size
 from talweg.layout import Layout, Shape, View
@@ -19,8 +21,17 @@ class Adafactor(Rule):
         u = g/√V;   u ← u/max(1, rms(u)/clip_threshold)
         Δ = lr·max(rms(θ), eps[1])·u;   m ← β1·m + (1 − β1)Δ;   θ ← θ − m − lr·λθ
 
-    The two largest axes are factored if both reach `min_dim_to_factor`; otherwise V is kept whole.
-    Without `parameter_scale`, Δ = lr·u. Other libraries differ in many details: see `preset`.
+    Two axes are factored if both reach `min_dim_to_factor`; otherwise V is kept whole. Without
+    `parameter_scale`, Δ = lr·u. The remaining arguments give other libraries' variants, and
+    `preset` sets them.
+
+    Args:
+        factor: The two "largest" axes; the two "channels" axes, which are last in Keras; the two
+            that are "trailing" in torch, which for a convolution are spatial; or None.
+        relative_step: Δ takes min(lr, 1/√t) in place of lr.
+        eps_floors: Nothing is added to g². Instead mean(R) and √V are held at eps[0] or above.
+        shrink_by: What multiplies λθ: "lr"; "lr_first", where rms(θ) is taken after the decay;
+            "scaled_lr", the factor on u in Δ; or None.
     """
 
     lr: Rate = 1e-2
@@ -31,6 +42,11 @@ class Adafactor(Rule):
     min_dim_to_factor: Size = 128
     eps: tuple[Positive, NonNegative] = (1e-30, 1e-3)
     weight_decay: Rate = 0.0
+    _: KW_ONLY
+    factor: Literal["largest", "channels", "trailing"] | None = "largest"
+    relative_step: bool = False
+    eps_floors: bool = False
+    shrink_by: Literal["lr", "lr_first", "scaled_lr"] | None = "lr"
 
     @property
     def reads_param(self) -> bool:
@@ -39,13 +55,12 @@ class Adafactor(Rule):
     def view(self, layout: Layout) -> View:
         """(1, other axes, rows, columns) where factored, and (1, rows, columns) where not."""
         shape = layout.shape
-        # Ties go by the canonical order, so that every framework factors the same axes.
-        largest = sorted(layout.order, key=lambda axis: -shape[axis])[:2]
-        if len(largest) < 2 or shape[largest[1]] < self.min_dim_to_factor:
+        pair = sorted(_CANDIDATES[self.factor](layout)[-2:]) if self.factor else []
+        if len(pair) < 2 or min(shape[axis] for axis in pair) < self.min_dim_to_factor:
             rows = shape[0] if len(shape) > 1 else 1
             return View(shape, tuple(range(len(shape))), (1, rows, layout.size // rows))
-        others = [axis for axis in range(len(shape)) if axis not in largest]
-        first, second = sorted(largest)  # V is the same either way round
+        others = [axis for axis in range(len(shape)) if axis not in pair]
+        first, second = pair  # V is the same either way round
         dims = (1, math.prod(shape[axis] for axis in others), shape[first], shape[second])
         return View(shape, (*others, first, second), dims)
 
@@ -60,41 +75,80 @@ class Adafactor(Rule):
 
     def scalars(self, xp: Ops, step: Array) -> Scalars:
         c = self.at(xp, step)
+        rate = xp.minimum(c.lr, 1 / xp.sqrt(xp.real(step) + 1)) if self.relative_step else c.lr
+        shrink = c.weight_decay * {"scaled_lr": rate, None: 1.0}.get(self.shrink_by, c.lr)
         return Scalars(
-            lr=c.lr,
+            rate=rate,
             decay=c.decay,
             beta1=c.beta1,
             threshold=1.0 if c.clip_threshold is None else c.clip_threshold,
             eps=c.eps[0],
             least_scale=c.eps[1],
-            shrink=c.lr * c.weight_decay,
+            shrink=shrink,
+            shrunk=abs(1 - shrink) if self.shrink_by == "lr_first" else 1.0,
         )
 
     def update(
         self, xp: Ops, grad: Array, param: Array, state: State, c: Scalars
     ) -> tuple[Array, State]:
         u, new = self._normalise(xp, grad, state, c)
-        rate = c.lr
+        rate, shrink = c.rate, c.shrink
         if self.clip_threshold is not None:
             rate = rate / xp.maximum(_rms(xp, u) / c.threshold, 1.0)
         if self.parameter_scale:
-            rate = rate * xp.maximum(_rms(xp, param), c.least_scale)
+            scale = xp.maximum(c.shrunk * _rms(xp, param), c.least_scale)
+            rate, shrink = rate * scale, shrink * scale if self.shrink_by == "scaled_lr" else shrink
         delta = rate * u
         if "m" in state:
             delta = new["m"] = average(state["m"], delta, c.beta1)
-        return -delta - c.shrink * param, new
+        return -delta - shrink * param, new
 
     def _normalise(self, xp: Ops, grad: Array, state: State, c: Scalars) -> tuple[Array, State]:
+        def renewed(slot: str, square: Array) -> Array:
+            return average(state[slot], square if self.eps_floors else square + c.eps, c.decay)
+
+        def floored(x: Array) -> Array:
+            return xp.maximum(x, c.eps) if self.eps_floors else x
+
         square = grad * grad
         if "v" in state:
-            v = average(state["v"], square + c.eps, c.decay)
-            return grad / xp.sqrt(v), {"v": v}
-        rows = average(state["rows"], xp.mean(square, -1) + c.eps, c.decay)
-        columns = average(state["columns"], xp.mean(square, -2) + c.eps, c.decay)
+            v = renewed("v", square)
+            return grad / floored(xp.sqrt(v)), {"v": v}
+        rows = renewed("rows", xp.mean(square, -1))
+        columns = renewed("columns", xp.mean(square, -2))
         # Roots first: R·C underflows float32 wherever the gradient is zero.
-        by_row = xp.sqrt(xp.mean(rows, -2)) / xp.sqrt(rows)
-        return grad * by_row * (1 / xp.sqrt(columns)), {"rows": rows, "columns": columns}
+        by_row, by_column = xp.sqrt(rows) / xp.sqrt(floored(xp.mean(rows, -2))), xp.sqrt(columns)
+        if self.eps_floors:
+            u = grad / floored(by_row * by_column)
+        else:
+            u = grad * (1 / by_row) * (1 / by_column)  # no division for each element
+        return u, {"rows": rows, "columns": columns}
 
 
 def _rms(xp: Ops, x: Array) -> Array:
     return xp.sqrt(xp.mean(x * x, tuple(range(1, len(x.shape)))))
+
+
+# Each of these orders a parameter's axes in the same way in every framework's layout, and the last
+# two are factored.
+
+
+def _by_size(layout: Layout) -> Sequence[int]:
+    """Ties go by the order of the axes in JAX, as in optax."""
+    rank = [{"b": 0, "i": 2, "o": 3}.get(letter, 1) for letter in layout.axes]
+    return sorted(range(len(rank)), key=lambda axis: (layout.shape[axis], rank[axis]))
+
+
+def _channels(layout: Layout) -> Sequence[int]:
+    return [axis for axis, letter in enumerate(layout.axes) if letter in "boi"]
+
+
+def _spatial_last(layout: Layout) -> Sequence[int]:
+    """Where spatial axes come first, the channels are the other way round as well."""
+    channels = _channels(layout)
+    spatial = [axis for axis in range(len(layout.axes)) if axis not in channels]
+    flipped = spatial and spatial[-1] < channels[-1]
+    return [*(reversed(channels) if flipped else channels), *spatial]
+
+
+_CANDIDATES = {"largest": _by_size, "channels": _channels, "trailing": _spatial_last}

@@ -1,7 +1,7 @@
 """Schedules for the learning rate. In the formulas, s is the step."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from typing import Annotated
 
 from talweg._config import Count, NonNegative, Positive, Range, Size
@@ -22,12 +22,14 @@ def _check_fits(owner: str, steps: int, **phases: int) -> None:
 
 @dataclass(frozen=True)
 class Warmup(Schedule):
-    """min(s/steps, 1); always 1 if `steps` is 0."""
+    """A line from `start` up to 1 at `steps`, by default min(s/steps, 1). 1 if `steps` is 0."""
 
     steps: Count
+    _: KW_ONLY
+    start: NonNegative = 0.0
 
     def at(self, xp: Ops, step: Array) -> Array:
-        return progress(xp, step, 0, self.steps)
+        return blend(1, self.start, progress(xp, step, 0, self.steps))
 
 
 @dataclass(frozen=True)

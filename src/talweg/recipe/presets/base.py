@@ -1,0 +1,52 @@
+"""What a preset is."""
+
+import dataclasses
+import re
+from typing import Annotated, Any, Self, TypeAlias
+
+from talweg._config import Config, Range
+from talweg.rules import Rule
+
+Negative: TypeAlias = Annotated[float, Range(high=0, ends="()")]
+
+_MODULES = {"optim", "optimizers", "optimization", "tf"}
+_SYNONYMS = {"pytorch": "torch", "hf": "transformers", "huggingface": "transformers"}
+
+
+class Preset(Config, family="preset"):
+    """A frozen dataclass whose fields are the arguments of another library's optimiser.
+
+    A field that `rule` does not read is either declared `refused`, or has no bearing on the maths.
+    """
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        cls.__name__ = cls.name  # the name that error messages start with
+
+    def rule(self) -> Rule:
+        raise NotImplementedError
+
+    def parts(self) -> dict[str, Any]:
+        """The arguments of the recipe."""
+        return {"rule": self.rule()}
+
+    def _check(self) -> None:
+        for field in dataclasses.fields(self):
+            value = getattr(self, field.name)
+            if "reason" in field.metadata and value != field.default:
+                raise self.refusal(field.name, field.metadata["reason"])
+
+    def refusal(self, key: str, reason: str) -> ValueError:
+        return ValueError(f"{self.name}: cannot honour {key}={getattr(self, key)!r:.80}: {reason}")
+
+    @classmethod
+    def _member(cls, name: str) -> type[Self]:
+        """Also by the optimiser's import path, such as "torch.optim.AdamW"."""
+        words = re.findall(r"[a-z\d]+", name.lower())
+        path = ".".join(_SYNONYMS.get(word, word) for word in words if word not in _MODULES)
+        return super()._member(path if path in cls._members else name)
+
+
+def refused(default: Any, reason: str = "talweg has no such variant") -> Any:
+    """The field for an argument that can be reproduced at its default only."""
+    return dataclasses.field(default=default, metadata={"reason": reason})

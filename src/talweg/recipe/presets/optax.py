@@ -1,0 +1,110 @@
+"""The optimisers of optax."""
+
+import contextlib
+from dataclasses import dataclass
+
+import numpy as np
+
+from talweg._config import Count, NonNegative, Positive
+from talweg.recipe.presets.base import Preset, refused
+from talweg.rules import SGD, Adafactor, Adam, AdamW, Rule
+from talweg.schedules import AdafactorPower
+from talweg.schedules.base import Beta, Rate
+
+_MASK = "give those parameters a rule without weight decay in the recipe's overrides"
+
+
+class _OptaxPreset(Preset, abstract=True):
+    def _check(self) -> None:
+        super()._check()
+        for key, dtype in vars(self).items():
+            if "dtype" in key and dtype is not None and not _is_wide(dtype):
+                raise self.refusal(key, "state is kept in float32, or float64 like its weight")
+
+
+def _is_wide(dtype: type | str) -> bool:
+    with contextlib.suppress(TypeError):
+        return np.dtype(dtype).name in ("float32", "float64")
+    return False
+
+
+@dataclass(frozen=True, kw_only=True)
+class OptaxAdam(_OptaxPreset):
+    """`optax.adam`."""
+
+    name = "optax.adam"
+
+    learning_rate: Rate
+    b1: Beta = 0.9
+    b2: Beta = 0.999
+    eps: NonNegative = 1e-8
+    eps_root: float = refused(0.0)
+    nesterov: bool = refused(False, "the nearest is QHAdam.from_nadam")
+    mu_dtype: object = None
+
+    def rule(self) -> Rule:
+        return Adam(self.learning_rate, (self.b1, self.b2), self.eps)
+
+
+@dataclass(frozen=True, kw_only=True)
+class OptaxAdamW(OptaxAdam):
+    """`optax.adamw`."""
+
+    name = "optax.adamw"
+
+    weight_decay: Rate = 1e-4
+    mask: object = refused(None, _MASK)
+
+    def rule(self) -> Rule:
+        return AdamW(self.learning_rate, (self.b1, self.b2), self.eps, self.weight_decay)
+
+
+@dataclass(frozen=True, kw_only=True)
+class OptaxSGD(_OptaxPreset):
+    """`optax.sgd`."""
+
+    name = "optax.sgd"
+
+    learning_rate: Rate
+    momentum: Beta | None = None
+    nesterov: bool = False
+    accumulator_dtype: object = None
+
+    def rule(self) -> Rule:
+        return SGD(
+            self.learning_rate, 0.0 if self.momentum is None else self.momentum, self.nesterov
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
+class OptaxAdafactor(_OptaxPreset):
+    """`optax.adafactor`."""
+
+    name = "optax.adafactor"
+
+    learning_rate: Rate | None = None
+    min_dim_size_to_factor: Count = 128
+    decay_rate: Positive = 0.8
+    decay_offset: Count = 0
+    multiply_by_parameter_scale: bool = True
+    clipping_threshold: Positive | None = 1.0
+    momentum: Beta | None = None
+    dtype_momentum: object = "float32"
+    weight_decay_rate: Rate | None = None
+    eps: Positive = 1e-30
+    factored: bool = True
+    weight_decay_mask: object = refused(None, _MASK)
+
+    def rule(self) -> Rule:
+        return Adafactor(
+            1.0 if self.learning_rate is None else self.learning_rate,
+            AdafactorPower(self.decay_rate, self.decay_offset),
+            beta1=0.0 if self.momentum is None else self.momentum,
+            clip_threshold=self.clipping_threshold,
+            parameter_scale=self.multiply_by_parameter_scale,
+            min_dim_to_factor=max(self.min_dim_size_to_factor, 1),
+            eps=(self.eps, 1e-3),
+            weight_decay=0.0 if self.weight_decay_rate is None else self.weight_decay_rate,
+            factor="largest" if self.factored else None,
+            shrink_by=None,
+        )
