@@ -3,10 +3,10 @@
 from talweg._extras import needs
 
 with needs("race"):
-    from talweg.race.figures import plot
+    from talweg.race.figures import plot, plot_samples
     from talweg.race.results import Result, Run, Standing
     from talweg.race.runner import race
     from talweg.race.tables import report
     from talweg.race.workload import Workload
 
-__all__ = ["Result", "Run", "Standing", "Workload", "plot", "race", "report"]
+__all__ = ["Result", "Run", "Standing", "Workload", "plot", "plot_samples", "race", "report"]

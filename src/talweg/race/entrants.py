@@ -9,12 +9,12 @@ from typing import Any, Self, TypeAlias
 
 import torch
 
-import talweg as tw
-from talweg._config import hints, suggest
+from talweg._config import suggest
 from talweg.race import settings
 from talweg.race.loading import load_object
 from talweg.race.steppers import Stepper, TalwegStepper, TorchStepper
-from talweg.recipe import Recipe
+from talweg.recipe import Recipe, load
+from talweg.recipe.recipe import as_recipe
 from talweg.rules import Rule
 
 BASELINE = "torch-adamw"
@@ -44,7 +44,9 @@ class RecipeEntrant:
         """With every rate multiplied by `scale`, and another momentum."""
         rule = _scaled(self.recipe.rule, scale)
         rule = replace(rule, **_set_momentum(vars(rule), momentum))
-        overrides = {key: _scaled(other, scale) for key, other in (self.recipe.overrides or {}).items()}
+        overrides = {
+            key: _scaled(other, scale) for key, other in (self.recipe.overrides or {}).items()
+        }
         return replace(self, recipe=replace(self.recipe, rule=rule, overrides=overrides))
 
     def recipe_for(self, steps: int) -> Recipe:
@@ -68,7 +70,7 @@ class Baseline(RecipeEntrant):
 
 @dataclass(frozen=True)
 class ClassEntrant:
-    """A torch optimiser class, with its arguments bound."""
+    """A torch optimiser class with its arguments bound, or a function that builds one."""
 
     name: str
     factory: functools.partial[torch.optim.Optimizer]
@@ -108,8 +110,7 @@ def line_up(entries: Iterable[Entry] | Mapping[str, Entry] | None) -> list[Entra
         entrants = [replace(_entrant(entry), name=name) for name, entry in entries.items()]
     else:
         entrants = [_entrant(entry) for entry in entries if entry not in ("baseline", BASELINE)]
-    adamw = _rule(tw.AdamW, settings.TUNED["baseline"])
-    named: dict[str, Entrant] = {BASELINE: Baseline(BASELINE, Recipe(adamw, clip=settings.CLIP))}
+    named: dict[str, Entrant] = {BASELINE: Baseline(BASELINE, _clipped(settings.BASELINE))}
     for entrant in entrants:
         name, count = entrant.name, 1
         while name in named:
@@ -125,39 +126,41 @@ def _entrant(entry: Entry) -> Entrant:
     if isinstance(entry, Recipe):
         return RecipeEntrant(entry.rule.name, entry, as_written=True)
     if isinstance(entry, Rule):
-        return RecipeEntrant(entry.name, Recipe(entry, clip=settings.CLIP))
-    factory = functools.partial(entry) if callable(entry) else None
-    cls = factory and factory.func
-    if not (factory and isinstance(cls, type) and issubclass(cls, torch.optim.Optimizer)):
-        raise ValueError(f"{entry!r} is not a rule, a recipe or a torch.optim.Optimizer class")
-    defaults = _defaults(factory)
-    arguments = {"weight_decay": 0.0} if "weight_decay" in defaults else {}
-    if defaults.get("lr") is inspect.Parameter.empty:
-        arguments["lr"] = 1e-3
-    name = f"{cls.__module__.partition('.')[0]}.{cls.__name__}"
-    return ClassEntrant(name, functools.partial(factory, **arguments | factory.keywords))
+        return RecipeEntrant(entry.name, _clipped(entry))
+    maker = entry.func if isinstance(entry, functools.partial) else entry
+    if isinstance(maker, type) and issubclass(maker, torch.optim.Optimizer):
+        return ClassEntrant(f"{maker.__module__.partition('.')[0]}.{maker.__name__}", _bind(entry))
+    if inspect.isfunction(maker):
+        return ClassEntrant(maker.__name__, _bind(entry))
+    raise ValueError(f"{entry!r:.80} is not a rule, a recipe or a torch.optim.Optimizer class")
 
 
 def _named(text: str) -> Entrant:
-    if (name := text.lower()) in Rule._members:
-        return _entrant(_rule(Rule._members[name], (settings.UNTUNED | settings.TUNED).get(name)))
+    known = settings.UNTUNED | settings.TUNED
+    if (name := text.lower()) in known or name in Rule._members:
+        return RecipeEntrant(name, _clipped(known.get(name) or Rule._members[name]()))
     if name.endswith(RECIPE_SUFFIXES) or Path(text).is_file():
-        return RecipeEntrant(Path(text).name, tw.load(text), as_written=True)
+        return RecipeEntrant(Path(text).name, load(text), as_written=True)
     if ":" in text or "." in text:
-        found = load_object(text)
-        return replace(_entrant(found), name=text.rpartition("/")[2])
+        return replace(_entrant(load_object(text)), name=text.rpartition("/")[2])
     raise ValueError(
         f"{text!r} is not a rule, a recipe file or an optimiser class; "
-        + suggest(text, Rule._members)
+        + suggest(text, Rule._members | known)
     )
 
 
-def _rule(cls: type[Rule], table: Mapping[str, Any] | None) -> Rule:
-    arguments = {"weight_decay": 0.0} if "weight_decay" in hints(cls) else {}
-    arguments |= table or {}
-    momentum = arguments.pop("momentum", None)
-    rule = cls(**arguments)
-    return replace(rule, **_set_momentum(vars(rule), momentum))
+def _clipped(entry: Rule | Recipe) -> Recipe:
+    return replace(as_recipe(entry), clip=settings.CLIP)
+
+
+def _bind(factory: Factory) -> functools.partial[torch.optim.Optimizer]:
+    """With no weight decay, like the other entrants, and with a rate if it has none of its own."""
+    bound = functools.partial(factory)
+    defaults = _defaults(bound)
+    arguments = {"weight_decay": 0.0} if "weight_decay" in defaults else {}
+    if defaults.get("lr") is inspect.Parameter.empty:
+        arguments["lr"] = 1e-3
+    return functools.partial(bound, **arguments | bound.keywords)
 
 
 def _scaled(rule: Rule, scale: float) -> Rule:

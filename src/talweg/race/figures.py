@@ -7,7 +7,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from talweg.race.results import Result, Run
+from talweg.race.results import Result, Run, format_loss
 from talweg.race.tables import describe_race
 
 # Okabe and Ito's palette, which stays distinct under colour blindness.
@@ -17,7 +17,7 @@ _BASELINE_COLOUR = "#333333"
 
 
 def plot(result: Result, path: str | Path) -> None:
-    """Draw validation loss against time and against steps. Seeds other than the median are faint."""
+    """Draw validation loss against time and against steps. All seeds but the median are faint."""
     if not result.runs:
         raise ValueError("there is nothing to plot: no run has ended")
     figure = Figure(figsize=(10, 4.2), dpi=150, layout="constrained")
@@ -57,7 +57,8 @@ def _draw(axes: Axes, result: Result, along: str) -> None:
         runs = result.runs_of(standing.name)
         runs.sort(key=lambda run: math.inf if run.loss is None else run.loss)
         middle = runs[len(runs) // 2]
-        label = f"{middle.name}: " + (f"{standing.loss.median:.3f}" if middle.loss else middle.status)
+        outcome = middle.status if middle.loss is None else format_loss(standing.loss.median)
+        label = f"{middle.name}: {outcome}"
         for run in runs:
             look = {"label": label, "marker": "o", "markersize": 4, "markevery": [-1]}
             axes.plot(

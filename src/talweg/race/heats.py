@@ -69,6 +69,7 @@ class Heats:
             self._untrained[seed] = trainer.measure()
             for _ in range(_WARM_UP_STEPS):
                 trainer.step(0.0)
+            trainer.draw_samples()
         except Exception as error:
             raise ValueError(f"the workload cannot run: {describe(error)}") from error
         for entrant in entrants:
@@ -88,15 +89,14 @@ class Heats:
             trainers = [self._start(entrant, seed) for entrant in group]
             baseline = baseline or trainers[0].run
             for turn in range(1, _TURNS + 1):
-                validate = turn % (_TURNS if trial else _VALIDATE_EVERY) == 0
                 for trainer in trainers:
-                    self._take_turn(trainer, baseline, turn, validate)
+                    self._take_turn(trainer, baseline, turn, trial)
                     task = f"tuning {trainer.run.name}" if trial else trainer.run.name
                     self.on_turn(task, 1 / _TURNS)
             for trainer in trainers:
                 run = trainer.finish()
-                if self.workload.samples and run.status == "finished" and not trial:
-                    run.samples = self.workload.samples(trainer.model.eval())
+                if run.status == "finished" and not trial:
+                    trainer.draw_samples()
                 yield run
             del trainers, trainer
 
@@ -108,7 +108,7 @@ class Heats:
         trainer.run.first_step_seconds = self._first_step_seconds[entrant.name]
         return trainer
 
-    def _take_turn(self, trainer: Trainer, baseline: Run, turn: int, validate: bool) -> None:
+    def _take_turn(self, trainer: Trainer, baseline: Run, turn: int, trial: bool) -> None:
         run = trainer.run
         try:
             while run.status == "running":
@@ -116,12 +116,22 @@ class Heats:
                 if run.steps and (spent + cost) * _TURNS > allowed * turn:
                     break
                 trainer.step(schedule(allowed)(spent))
-            if validate and run.status == "running" and run.steps > run.curve[-1].step:
+            due = turn == _TURNS if trial else _validation_due(run, baseline, turn)
+            if due and run.status == "running" and run.steps > run.curve[-1].step:
                 run.curve.append(trainer.measure())
         except Exception as error:
             if self.replicas.size > 1:
                 raise  # the other ranks cannot know, and would wait for this one
             run.status, run.error = "failed", describe(error)
+
+
+def _validation_due(run: Run, baseline: Run, turn: int) -> bool:
+    """Now and then, and at every turn in which the run may pass the baseline's final loss."""
+    if turn % _VALIDATE_EVERY == 0:
+        return True
+    if baseline.status == "running":
+        return run is not baseline  # they take turns, so that loss is not known yet
+    return baseline.loss is not None and run.may_have_reached(baseline.loss)
 
 
 def _pace(run: Run) -> float:

@@ -8,7 +8,7 @@ from pathlib import Path
 import matplotlib
 import numpy as np
 import torch
-from PIL import Image
+from PIL import Image, UnidentifiedImageError
 from torch import nn
 from torch.nn import functional
 
@@ -19,6 +19,7 @@ from talweg.race.workload import Workload, files_in
 _TILE = 32
 _HOLD_OUT_EVERY = 10
 _CHANNELS = 3
+_SUFFIXES = (".avif", ".bmp", ".gif", ".jpeg", ".jpg", ".png", ".ppm", ".tif", ".tiff", ".webp")
 
 
 class PixelModel(nn.Module):
@@ -66,7 +67,7 @@ def pixels(
     source = Path(data or Path(matplotlib.get_data_path(), "sample_data", "grace_hopper.jpg"))
     files = files_in(source)
     if source.is_dir():
-        files = [file for file in files if file.suffix.lower() in Image.registered_extensions()]
+        files = [file for file in files if file.suffix.lower() in _SUFFIXES]
     tiles = [tile for file in files for tile in _tiles(file)]
     if len(tiles) < _HOLD_OUT_EVERY:
         raise ValueError(
@@ -89,13 +90,24 @@ def pixels(
 
 
 def _tiles(file: Path) -> list[np.ndarray]:
-    with Image.open(file) as image:
+    with file.open("rb") as stream:
         try:
-            rgb = np.asarray(image.convert("RGB"))
-        except OSError as error:
+            rgb = _rgb(Image.open(stream))
+        except UnidentifiedImageError:
+            raise ValueError(f"{file} is not an image") from None
+        except (OSError, ValueError, Image.DecompressionBombError) as error:
             raise ValueError(f"{file}: {error}") from None
     rows, columns = (range(0, length - _TILE + 1, _TILE) for length in rgb.shape[:2])
     return [rgb[y : y + _TILE, x : x + _TILE] for y in rows for x in columns]
+
+
+def _rgb(image: Image.Image) -> np.ndarray:
+    """Eight bits a channel. Pillow's own conversion would cut deeper greys off at 255."""
+    if image.mode.startswith("I;16"):
+        image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+    elif image.mode in ("I", "F"):
+        raise ValueError("its values have no known range; save it with 8 or 16 bits a channel")
+    return np.asarray(image.convert("RGB"))
 
 
 def _patches(tiles: list[np.ndarray], size: int, count: int, seed: int) -> Iterator[torch.Tensor]:
@@ -114,11 +126,10 @@ def _loss(model: nn.Module, intensities: torch.Tensor) -> torch.Tensor:
 
 
 def _metrics(model: nn.Module, loss: float) -> dict[str, float]:
-    rms = talweg.nn.rms([parameter.detach() for parameter in model.parameters()])
+    rms = talweg.nn.rms(model.parameters())
     return {"bits_per_dim": loss / math.log(2), "parameter_rms": float(rms)}
 
 
-@torch.no_grad()
 def _samples(model: nn.Module, count: int = 8) -> np.ndarray:
     assert isinstance(model, PixelModel)
     device = model.head.weight.device

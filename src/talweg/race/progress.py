@@ -5,7 +5,7 @@ from typing import Self
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn
 
-from talweg.race.results import Run
+from talweg.race.results import Run, format_loss
 from talweg.race.tables import describe_setting
 
 
@@ -44,7 +44,8 @@ class Bar:
 
     def announce(self, run: Run) -> None:
         """Print a line, which also serves as the progress in a log file."""
-        outcome = run.status if run.loss is None else f"loss {run.loss:.4f}"
+        figures = {"loss": run.loss, **run.curve[-1].metrics} if run.loss is not None else {}
+        outcome = ", ".join(f"{key} {format_loss(x)}" for key, x in figures.items()) or run.status
         self._console.print(
             f"{run.name} (seed {run.seed}, {describe_setting(run)}): "
             f"{outcome} after {run.steps} steps, {run.seconds:.1f} s",

@@ -2,6 +2,7 @@
 
 import os
 import signal
+import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
@@ -34,14 +35,13 @@ class Replicas:
 
         This is also where they all stop, if one of them has had Ctrl-C.
         """
-        if self.size == 1:
-            return list(values)
-        dtype, device = torch.float64, self.device
-        table = torch.tensor([*values, self._interrupted], dtype=dtype, device=device)
-        table.nan_to_num_(torch.inf, torch.inf, torch.inf)
-        distributed.all_reduce(table, distributed.ReduceOp.MAX)
-        *agreed, interrupted = table.tolist()
-        if interrupted:
+        agreed = [*values, self._interrupted]
+        if self.size > 1:
+            table = torch.tensor(agreed, dtype=torch.float64, device=self.device)
+            table.nan_to_num_(torch.inf, torch.inf, torch.inf)
+            distributed.all_reduce(table, distributed.ReduceOp.MAX)
+            agreed = table.tolist()
+        if agreed.pop():
             raise KeyboardInterrupt
         return agreed
 
@@ -53,6 +53,12 @@ class Replicas:
         return tensor.chunk(self.size)[self.rank]
 
     def _interrupt(self, *_: object) -> None:
+        """Stop after the step, since a compiler's callback would swallow an exception now.
+
+        A second Ctrl-C does not wait, unless other ranks would be left waiting instead.
+        """
+        if self._interrupted and self.size == 1:
+            raise KeyboardInterrupt
         self._interrupted = True
 
 
@@ -65,7 +71,7 @@ def join(device: str | torch.device) -> Iterator[Replicas]:
             distributed.init_process_group(distributed.get_default_backend_for_device(device))
             cleanup.callback(distributed.destroy_process_group)
         replicas = Replicas(device)
-        if replicas.size > 1:
+        if threading.current_thread() is threading.main_thread():
             previous = signal.signal(signal.SIGINT, replicas._interrupt)
             cleanup.callback(signal.signal, signal.SIGINT, previous)
         yield replicas
@@ -77,6 +83,8 @@ def _usable(name: str | torch.device) -> torch.device:
         if device.type == "cuda" and device.index is None and "LOCAL_RANK" in os.environ:
             device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
         torch.zeros(1, device=device).item()
+        if device.type != "cpu" and device.index is not None:
+            torch.accelerator.set_device_index(device)
     except (RuntimeError, AssertionError, ImportError) as error:
         reason = str(error).partition("\n")[0].partition(". ")[0]
         raise ValueError(f"cannot use the device {str(name)!r}: {reason}") from None

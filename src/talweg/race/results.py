@@ -4,7 +4,7 @@ import math
 import statistics
 from collections.abc import Iterable
 from dataclasses import dataclass, field, is_dataclass
-from itertools import pairwise
+from itertools import takewhile
 from typing import Any, Literal
 
 import numpy as np
@@ -46,15 +46,28 @@ class Run:
     samples: np.ndarray | None = field(default=None, repr=False, compare=False)
 
     def seconds_to(self, target: float | None) -> float | None:
-        """When the curve, drawn with straight lines, came down to `target` to stay."""
-        if target is None or self.loss is None or self.loss > target:
+        """The time of the first validation that reached `target` with no later one above it.
+
+        Nothing is interpolated. Losses are compared as they are printed, so that rounding alone
+        does not part two runs of the same maths.
+        """
+        if target is None or self.loss is None:
             return None
-        for before, after in reversed(list(pairwise(self.curve))):
-            if not before.loss <= target:
-                fall = before.loss - after.loss
-                early = (target - after.loss) / fall if math.isfinite(fall) else 0.0
-                return after.seconds - early * (after.seconds - before.seconds)
-        return None
+        limit = float(format_loss(target))
+        reached = takewhile(lambda p: float(format_loss(p.loss)) <= limit, self.curve[:0:-1])
+        return min((point.seconds for point in reached), default=None)
+
+    def may_have_reached(self, target: float) -> bool:
+        """Whether twice its latest pace would have taken the loss down to `target` by now."""
+        if len(self.curve) < 2:
+            return False
+        before, last = self.curve[-2:]
+        pace = (before.loss - last.loss) / (last.step - before.step)
+        return 0 < last.loss - target <= 2 * pace * (self.steps - last.step)
+
+
+def format_loss(loss: float) -> str:
+    return f"{loss:#.4g}".rstrip(".")
 
 
 @dataclass(frozen=True)
@@ -126,7 +139,9 @@ class Result:
     def to_dict(self) -> dict[str, Any]:
         """Everything but the samples, as strict JSON allows: None for what is not finite."""
         winner = next((standing.name for standing in self.ranking), None)
-        return _plain({"runs": self.runs, "standings": self.standings, "winner": winner} | vars(self))
+        return _plain(
+            {"runs": self.runs, "standings": self.standings, "winner": winner} | vars(self)
+        )
 
     def _standing(self, name: str) -> Standing:
         runs = self.runs_of(name)
@@ -149,6 +164,6 @@ def _plain(value: Any) -> Any:
         value = {key: x for key, x in vars(value).items() if key != "samples"}
     if isinstance(value, dict):
         return {key: _plain(x) for key, x in value.items()}
-    if isinstance(value, list):
+    if isinstance(value, list | tuple):
         return [_plain(x) for x in value]
     return None if isinstance(value, float) and not math.isfinite(value) else value

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping
 import torch
 
 import talweg
+from talweg.race import settings
 from talweg.race.entrants import Entrant, Entry, line_up
 from talweg.race.heats import Budget, Heats
 from talweg.race.loading import load_workload
@@ -14,7 +15,6 @@ from talweg.race.results import Result
 from talweg.race.tuning import Search
 from talweg.race.workload import Workload
 
-DEFAULT_STEPS = 120
 _MOST_WIDENING = 3
 
 
@@ -40,7 +40,8 @@ def race(
 
     Args:
         entrants: a list, or a dict by name, of rule names, rules, recipes, recipe files and
-            torch optimiser classes (or a `functools.partial` of one). By default, the tuned rules.
+            torch optimiser classes (or functions from parameters to an optimiser). By default,
+            the tuned rules.
         workload: a `Workload`, "text", "pixels" or "file.py:function".
         steps: the length of each run.
         seconds: the training time of each run, instead of `steps`.
@@ -55,7 +56,7 @@ def race(
         device: where to train.
         progress: show a progress bar on standard error.
     """
-    budget = Budget(DEFAULT_STEPS if steps is seconds is None else steps, seconds, share)
+    budget = Budget(settings.STEPS if steps is seconds is None else steps, seconds, share)
     for name, value, least in (("seed", seed, 0), ("seeds", seeds, 1), ("trials", trials, 1)):
         if not (isinstance(value, int) and least <= value < 2**32):
             raise ValueError(f"{name} must be a whole number in [{least}, 2³²), got {value}")
@@ -66,8 +67,8 @@ def race(
         result = Result(
             {"workload": workload.name, **budget.to_dict(), "seed": seed, "seeds": seeds}
             | {"interleave": interleave, "device": str(replicas.device), "ranks": replicas.size}
-            | {"threads": torch.get_num_threads(), "torch": str(torch.__version__)}
-            | {"talweg": talweg.__version__}
+            | {"rank": replicas.rank, "threads": torch.get_num_threads()}
+            | {"torch": str(torch.__version__), "talweg": talweg.__version__}
         )
         heats = Heats(workload, budget, replicas, interleave, bar.advance)
         bar.expect(len(field) * (seeds + trials * tune))

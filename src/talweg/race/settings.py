@@ -1,32 +1,47 @@
 """The settings with which named entrants start."""
 
-from typing import Any
-
 from talweg.clipping import Clip
+from talweg.recipe import Recipe
+from talweg.rules import (
+    QHM,
+    SGD,
+    SOAP,
+    Adafactor,
+    Adam,
+    AdamW,
+    AddSign,
+    Muon,
+    PowerSign,
+    QHAdam,
+    Rule,
+    Shampoo,
+)
 from talweg.schedules import WarmupStableDecay
 
-# The default entrants, tuned on the text workload. `momentum` stands for whichever argument is the
-# rule's momentum; any other key goes to the rule as it is.
-TUNED: dict[str, dict[str, Any]] = {
-    "baseline": {"lr": 4e-3, "momentum": 0.7},
-    "adamw": {"lr": 4e-3, "momentum": 0.7},
-    "shampoo": {"lr": 8e-3, "momentum": 0.8},
-    "soap": {"lr": 8e-3, "momentum": 0.8},
-    "muon": {"lr": 1.2e-2, "momentum": 0.8},
+STEPS = 120
+CLIP = Clip(norm=1.0)
+
+# What torch's fused AdamW is given.
+BASELINE = AdamW(lr=4e-3, betas=(0.7, 0.999), weight_decay=0.0)
+
+# The default entrants, tuned on the text workload. The race adds its own clip and schedule.
+TUNED: dict[str, Rule | Recipe] = {
+    "adamw": BASELINE,
+    "shampoo": Shampoo(lr=8e-3, betas=(0.8, 0.99)),
+    "soap": SOAP(lr=8e-3, betas=(0.8, 0.95)),
+    "muon": Muon(lr=1.2e-2, momentum=0.8),
 }
 
 # Starting points for the other rules. One that is in neither table keeps its own defaults.
-UNTUNED: dict[str, dict[str, Any]] = {
-    "adam": {"lr": 4e-3, "momentum": 0.7},
-    "qhadam": {"lr": 4e-3, "momentum": 0.9},
-    "adafactor": {"lr": 5e-2, "momentum": 0.7},
-    "sgd": {"lr": 0.3, "momentum": 0.9},
-    "qhm": {"lr": 1.0, "momentum": 0.9},
-    "powersign": {"lr": 0.3, "momentum": 0.9},
-    "addsign": {"lr": 0.3, "momentum": 0.9},
+UNTUNED: dict[str, Rule | Recipe] = {
+    "adam": Adam(lr=4e-3, betas=(0.7, 0.999)),
+    "qhadam": QHAdam(lr=4e-3, betas=(0.9, 0.999), nus=(0.7, 1.0)),
+    "adafactor": Adafactor(lr=5e-2, beta1=0.7),
+    "sgd": SGD(lr=0.3, momentum=0.9),
+    "qhm": QHM(lr=1.0, momentum=0.9),
+    "powersign": PowerSign(lr=0.3),
+    "addsign": AddSign(lr=0.3),
 }
-
-CLIP = Clip(norm=1.0)
 
 
 def schedule(length: int) -> WarmupStableDecay:

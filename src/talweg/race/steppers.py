@@ -40,7 +40,7 @@ class Stepper:
         raise NotImplementedError
 
     def scale_rates(self, factor: float) -> None:
-        """Do what a torch scheduler does. A schedule that follows the clock cannot be in a recipe."""
+        """Act as a torch scheduler, since a recipe's schedule cannot follow the clock."""
         for group, rate in self._rates:
             if rate is not None:
                 group["lr"] = rate * factor
@@ -86,7 +86,7 @@ class TorchStepper(Stepper):
     def __call__(self, batch: Batch) -> torch.Tensor:
         loss = self._backward(batch)
         self._start()
-        torch.nn.utils.clip_grad_norm_(self._parameters, CLIP.norm)
+        torch.nn.utils.clip_grad_norm_(self._parameters, CLIP.norm)  # foreach wherever it exists
         closure: Any = [lambda: self._backward(batch)] if self._needs_closure else []
         for optimizer in self.optimizers:
             optimizer.step(*closure)
@@ -97,7 +97,8 @@ class TorchStepper(Stepper):
         return {"state_bytes": _bytes([optimizer.state for optimizer in self.optimizers])}
 
     def _backward(self, batch: Batch) -> torch.Tensor:
-        self._model.zero_grad()
+        for optimizer in self.optimizers:
+            optimizer.zero_grad()
         loss = self._loss(self._model, batch)
         loss.backward()
         return loss.detach()

@@ -4,11 +4,12 @@ import math
 from collections.abc import Callable, Iterator
 from statistics import median
 
-from rich import box, filesize
+from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from talweg.race.results import Result, Run, Spread, Standing
+from talweg.engine.report import format_bytes
+from talweg.race.results import Result, Run, Spread, Standing, format_loss
 
 
 def report(result: Result) -> None:
@@ -20,7 +21,7 @@ def report(result: Result) -> None:
         roomy = console.options.update_width(10_000)
         console.width = max(console.width, console.measure(table, options=roomy).maximum)
         console.print(describe_race(result), style="bold", soft_wrap=True)
-        console.print(table)
+        console.print(table, "")
     for note in _notes(result):
         console.print(note, soft_wrap=True)
 
@@ -46,7 +47,7 @@ def describe_setting(run: Run) -> str:
 def _table(result: Result) -> Table:
     rows = [_cells(result, standing) for standing in result.standings]
     columns = list(dict.fromkeys(key for row in rows for key in row))
-    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
     for column in columns:
         table.add_column(column, justify="left" if column == "entrant" else "right")
     winners = [standing.name for standing in result.ranking[:1]]
@@ -69,16 +70,18 @@ def _cells(result: Result, standing: Standing) -> dict[str, str]:
 
     cells = {
         "entrant": standing.name,
-        "final\nloss": spread(standing.loss, "{:.3f}".format, mishap),
+        "final\nloss": spread(standing.loss, format_loss, mishap),
         "steps": f"{median(run.steps for run in runs):.0f}",
         "time": _seconds(standing.seconds.median),
         "time to\nbaseline's\nloss": _seconds(standing.seconds_to_baseline.median),
         "share of\nbaseline's\ntime": spread(standing.share_to_baseline, "{:.2f}".format, "–"),
         "optimiser\nms/step": f"{median(run.optimizer_ms for run in runs):.2f}",
-        "state": filesize.decimal(max(run.state_bytes for run in runs)),
+        "state": format_bytes(max(run.state_bytes for run in runs)),
         "first\nstep": f"{runs[0].first_step_seconds:.2f} s",
     }
-    if runs[0].sparsity is not None:
+    if len({run.steps for run in result.runs}) == 1 and result.settings["steps"] == runs[0].steps:
+        del cells["steps"]  # the title has it
+    if any(run.sparsity is not None for run in result.runs):
         cells["sparsity"] = f"{median(run.sparsity or 0 for run in runs):.1%}"
     for key in finished[0].curve[-1].metrics if finished else ():
         value = median(run.curve[-1].metrics[key] for run in finished)
@@ -105,6 +108,8 @@ def _notes(result: Result) -> Iterator[str]:
         if paths and not any(path.startswith("fused") for path in paths):
             yield f"{name} ran without a fused kernel: {'; '.join(paths)}."
     if result.interrupted:
-        yield "Interrupted" + (": these runs had ended." if result.runs else " before any run ended.")
+        yield "Interrupted" + (
+            ": these runs had ended." if result.runs else " before any run ended."
+        )
     elif result.ranking:
         yield f"Winner: {result.ranking[0].name}. The baseline is torch's fused AdamW."

@@ -1,7 +1,9 @@
 """The default workload: a byte-level transformer on text."""
 
+import codecs
 import functools
 import sysconfig
+import warnings
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -11,7 +13,13 @@ from talweg.race.transformer import Transformer, next_byte_loss
 from talweg.race.workload import Workload, files_in
 
 _PAGE_BYTES = 2048
+_SNIFF_BYTES = 8192
 _HOLD_OUT_EVERY = 10
+# The marks of UTF-32 come first, since one of them starts with a mark of UTF-16.
+_MARKS = {
+    "utf-32": (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE),
+    "utf-16": (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE),
+}
 
 
 def text(
@@ -33,16 +41,20 @@ def text(
     needed = _HOLD_OUT_EVERY * 2 * context
     if len(content) < needed:
         source = data or "the standard library"
-        raise ValueError(f"{source} has {len(content)} bytes of text; a race needs {needed} or more")
+        raise ValueError(
+            f"{source} has {len(content)} bytes of text; a race needs {needed} or more"
+        )
+    if data and not Path(data).is_dir() and not _is_text(content):
+        warnings.warn(f"{data} does not look like text; racing on its bytes", stacklevel=2)
     page = min(max(_PAGE_BYTES, 2 * context), len(content) // _HOLD_OUT_EVERY)
     pages = torch.frombuffer(content, dtype=torch.uint8).unfold(0, page, page)
     held_out = torch.arange(1, len(pages) + 1) % _HOLD_OUT_EVERY == 0
-    windows = pages[~held_out].unfold(1, context + 1, 1)
+    windows, seen = pages.unfold(1, context + 1, 1), (~held_out).nonzero()[:, 0]
 
     def batches(seed: int) -> Iterator[torch.Tensor]:
         generator = torch.Generator().manual_seed(seed)
         while True:
-            rows = torch.randint(windows.shape[0], (batch_size,), generator=generator)
+            rows = seen[torch.randint(len(seen), (batch_size,), generator=generator)]
             offsets = torch.randint(windows.shape[1], (batch_size,), generator=generator)
             yield windows[rows, offsets].long()
 
@@ -65,12 +77,23 @@ def _read(data: str | Path | None) -> dict[Path, bytes]:
     if data is None:
         files = sorted(Path(sysconfig.get_path("stdlib")).glob("*.py"))
     elif Path(data).is_dir():
-        files = [file for file in files_in(Path(data)) if _is_text(file)]
+        files = [file for file in files_in(Path(data)) if _is_text(_content(file, _SNIFF_BYTES))]
     else:
         files = [Path(data)]
-    return {file: file.read_bytes() for file in files}
+    return {file: _content(file) for file in files}
 
 
-def _is_text(file: Path) -> bool:
+def _content(file: Path, limit: int = -1) -> bytes:
+    """The same bytes however the text was saved: UTF-8 with no byte-order mark, and LF.
+
+    Without a mark the encoding is unknown, and is left as it is.
+    """
     with file.open("rb") as stream:
-        return b"\0" not in stream.read(8192)
+        content = stream.read(limit)
+    if encoding := next((name for name in _MARKS if content.startswith(_MARKS[name])), None):
+        content = content.decode(encoding, errors="replace").encode()
+    return content.removeprefix(codecs.BOM_UTF8).replace(b"\r\n", b"\n").replace(b"\r", b"\n")
+
+
+def _is_text(content: bytes | bytearray) -> bool:
+    return b"\0" not in content[:_SNIFF_BYTES]

@@ -1,6 +1,9 @@
 """One entrant's training run, and its clock."""
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Literal
 
 import torch
 
@@ -12,18 +15,19 @@ from talweg.race.workload import Workload
 
 
 class Trainer:
-    """Fills in a `Run`. The clock counts forward, backward, clipping and the optimiser only."""
+    """Fills in a `Run`. The clock counts the optimiser's creation and the training steps only."""
 
     def __init__(self, entrant: Entrant, workload: Workload, seed: int, replicas: Replicas) -> None:
         self.entrant, self._workload, self._replicas = entrant, workload, replicas
         self.run = Run(entrant.name, seed, lr=entrant.lr, momentum=entrant.momentum)
         torch.manual_seed(seed)
-        self.model = workload.model().to(replicas.device)
+        self._model = workload.model().to(replicas.device)
         self._batches = workload.stream(seed)
-        wrapped = replicas.wrap(self.model)
+        wrapped = replicas.wrap(self._model)
         started = now(replicas.device)
         self._stepper = entrant.stepper(wrapped, workload.loss)
         self._build_seconds = now(replicas.device) - started
+        self._set_mode("train")
 
     @property
     def overhead_seconds(self) -> float:
@@ -39,7 +43,9 @@ class Trainer:
             self._stepper.scale_rates(rate_factor)
         started = now(device)
         loss = self._stepper(batch)
-        seconds, worst = self._replicas.largest(now(device) - started, float(loss))
+        # talweg allocates its state when it is built, and torch in its first step.
+        elapsed = now(device) - started + (0 if run.steps else self._build_seconds)
+        seconds, worst = self._replicas.largest(elapsed, float(loss))
         run.steps += 1
         run.seconds += seconds
         if not math.isfinite(worst):
@@ -48,9 +54,17 @@ class Trainer:
     def measure(self) -> Point:
         """Validate the model as it stands."""
         torch.manual_seed(0)
-        (loss,) = self._replicas.largest(self._workload.validate(self.model))
-        metrics = self._workload.metrics(self.model, loss) if self._workload.metrics else {}
-        return Point(self.run.steps, self.run.seconds, loss, dict(metrics))
+        with self._evaluating():
+            (loss,) = self._replicas.largest(self._workload.validate(self._model))
+            metrics = self._workload.metrics(self._model, loss) if self._workload.metrics else {}
+        return Point(
+            self.run.steps, self.run.seconds, loss, {k: float(metrics[k]) for k in metrics}
+        )
+
+    def draw_samples(self) -> None:
+        if self._workload.samples:
+            with self._evaluating():
+                self.run.samples = self._workload.samples(self._model)
 
     def finish(self) -> Run:
         """Close the run. One that ends with twice the loss that it began with has diverged too."""
@@ -63,3 +77,16 @@ class Trainer:
         run.recipe = self.entrant.recipe_for(run.steps)
         vars(run).update(self._stepper.facts())
         return run
+
+    @contextmanager
+    def _evaluating(self) -> Iterator[None]:
+        self._set_mode("eval")
+        with torch.no_grad():
+            yield
+        self._set_mode("train")
+
+    def _set_mode(self, mode: Literal["train", "eval"]) -> None:
+        """Schedule-free optimisers have modes as well: they validate an average of the weights."""
+        for part in (self._model, *self._stepper.optimizers):
+            if switch := getattr(part, mode, None):
+                switch()

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from talweg.race.entrants import Entrant
 
+_LEAST_MOMENTUM = 0.01  # Nesterov's forms refuse 0
 _MOST_MOMENTUM = 0.999
 
 
@@ -54,13 +55,13 @@ class Search:
     def _momentum(self, setting: Setting) -> float | None:
         if self.entrant.momentum is None or setting.friction == 0:
             return self.entrant.momentum
-        return max(round(1 - (1 - self.entrant.momentum) * 2**setting.friction, 4), 0.0)
+        return max(round(1 - (1 - self.entrant.momentum) * 2**setting.friction, 4), _LEAST_MOMENTUM)
 
     def _neighbours(self, distance: float) -> list[Setting]:
         rate, friction = best = self.best
         found = [Setting(rate - distance, friction), Setting(rate + distance, friction)]
         momentum = self._momentum(best)
-        if momentum is not None and momentum > 0:
+        if momentum is not None and momentum > _LEAST_MOMENTUM:
             found.append(Setting(rate, friction + distance))
         if momentum is not None and momentum < _MOST_MOMENTUM:
             found.append(Setting(rate, friction - distance))

@@ -60,11 +60,8 @@ class Workload:
     def validate(self, model: torch.nn.Module) -> float:
         """The mean loss over the held-out batches."""
         device = next(model.parameters()).device
-        model.eval()
-        with torch.no_grad():
-            batches = (map_tensors(lambda x: x.to(device), batch) for batch in self.validation)
-            losses = [float(self.loss(model, batch)) for batch in batches]
-        model.train()
+        batches = (map_tensors(lambda x: x.to(device), batch) for batch in self.validation)
+        losses = [float(self.loss(model, batch)) for batch in batches]
         return sum(losses) / len(losses)
 
 
