@@ -1,0 +1,296 @@
+"""A recipe as a Keras optimiser."""
+
+import math
+import re
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple, NoReturn, Self
+
+import keras
+import numpy as np
+
+from talweg._config import check_keys
+from talweg.engine import memory, report
+from talweg.engine.functional import Blank, blank_state
+from talweg.engine.plan import Plan
+from talweg.engine.tally import Tally
+from talweg.keras._backends import backend
+from talweg.keras._parameters import Variable, describe_all, is_trained
+from talweg.keras._run import Grads, Jit, Run
+from talweg.keras._saving import Saved
+from talweg.ops import Array, host
+from talweg.recipe.recipe import FORMAT_VERSION, Recipe, as_recipe
+from talweg.rules import Rule
+from talweg.schedules import Schedule
+
+_OPTIONS = (
+    "name",
+    "gradient_accumulation_steps",
+    "loss_scale_factor",
+    "use_ema",
+    "ema_momentum",
+    "ema_overwrite_frequency",
+)
+_IN_THE_RECIPE = {
+    "learning_rate": "the rule's lr, and Recipe(schedule=...)",
+    "weight_decay": "the rule's weight_decay",
+    "clipnorm": "Recipe(clip=Clip(norm=...))",
+    "clipvalue": "Recipe(clip=Clip(norm=...))",
+    "global_clipnorm": "Recipe(clip=Clip(norm=...))",
+}
+
+
+class _Reduced(NamedTuple):
+    """Word from a train step that it has reduced the gradients, and their norm if it clipped."""
+
+    clipped_norm: Array
+
+
+@keras.saving.register_keras_serializable(package="talweg")
+class Optimizer(keras.optimizers.Optimizer):
+    """Runs a recipe, or a bare rule, on any backend of Keras.
+
+    Args:
+        recipe: Its name patterns are matched against the variables' paths.
+        layouts: The axes of the weights that are not (..., in, out), by pattern: {"*/w": "oi"}.
+        jit_compile: Whether the step is compiled by itself, even if the model is not. "auto" leaves
+            out the parts that are slower under XLA.
+        **options: These, as in any Keras optimiser: `name`, `gradient_accumulation_steps`,
+            `loss_scale_factor`, `use_ema`, `ema_momentum` and `ema_overwrite_frequency`.
+    """
+
+    def __init__(
+        self,
+        recipe: Recipe | Rule,
+        *,
+        layouts: Mapping[str, str] | None = None,
+        jit_compile: Jit = "auto",
+        **options: Any,
+    ) -> None:
+        recipe = as_recipe(recipe)
+        _check_arguments(recipe, jit_compile, options)
+        # Keras would keep the rate in floatx, which may be float16. A callable stops it.
+        super().__init__(learning_rate=float, **options)
+        self.recipe = recipe
+        self._layouts = tuple((layouts or {}).items())
+        self._jit = jit_compile
+        self._run: Run | None = None
+        self._pending: Saved | None = None
+        self._reduced: _Reduced | None = None
+        self._first_rate = 1.0 if isinstance(recipe.rule.lr, Schedule) else float(recipe.rule.lr)
+        self._learning_rate = self._add(
+            "learning_rate", Blank((), backend.real(), self._first_rate)
+        )
+
+    # What users read and set
+
+    def stats(self) -> dict[str, Any]:
+        """`step`, `lr`, `grad_norm`, `skipped` and `root_failures`, and the sparsity if pruned."""
+        if self._run is None:
+            return Tally(lr=self.recipe.rate(host, self.recipe.rule, 0)).stats()
+        self._run.warn()
+        return self._run.read()[1].stats(backend.xp)
+
+    def explain(self) -> report.Explanation:
+        """A printable table of how each variable is trained."""
+        run = self._built_run()
+        return report.explain(run.plan.entries, run.paths(), run.read()[1].kept(backend.xp))
+
+    @property
+    def learning_rate(self) -> Variable:
+        """The rule's `lr`, before the schedule; a factor of 1 if `lr` is itself a schedule.
+
+        Setting it scales the rate of every rule alike. `stats()["lr"]` is the rate in effect.
+        """
+        return self._learning_rate
+
+    @learning_rate.setter
+    def learning_rate(self, rate: Array) -> None:
+        if callable(rate):
+            raise TypeError("learning_rate must be a number; a schedule goes in the recipe")
+        if isinstance(rate, int | float | np.number):
+            if not 0 <= rate < math.inf:
+                raise ValueError(f"learning_rate must be finite and at least 0, got {rate}")
+            if rate and not self._first_rate:
+                raise ValueError("learning_rate scales the rule's lr, so that lr must not be 0")
+        self._learning_rate.assign(rate)
+
+    def exclude_from_weight_decay(self, var_list: Any = None, var_names: Any = None) -> NoReturn:
+        raise TypeError(
+            "weight decay belongs to the recipe: give these variables a rule without it, as in "
+            "Recipe(..., overrides={'*bias': AdamW(weight_decay=0)})"
+        )
+
+    # Building
+
+    def build(self, variables: Sequence[Variable]) -> None:
+        if self.built:
+            return
+        variables = list(variables)
+        trained = list({self._var_key(v): v for v in variables if is_trained(v)}.values())
+        plan = Plan.make(self.recipe, describe_all(trained, dict(self._layouts)))
+        memory.check_fits(plan.entries, backend.capacity())
+        with backend.building(self):
+            pending, self._pending = self._pending, None
+            if pending is not None:
+                pending.check(plan, self._stateful_options())
+            self._allocate(plan, trained)
+            super().build(variables)
+            if pending is not None:
+                self._restore(pending, start=2)
+
+    def _allocate(self, plan: Plan, params: list[Variable]) -> None:
+        blank = blank_state(plan, backend.real())
+        names = {id(x): name for name, x in blank.named().items()}
+
+        def add(x: Blank) -> Variable:
+            like = None if x.entry is None or plan.entries[x.entry].view else params[x.entry]
+            return self._add(names[id(x)], x, getattr(like, "_layout", None))
+
+        rate = self._learning_rate
+        self._run = backend.Run(plan, params, blank.map(add), rate, self._first_rate, self._jit)
+
+    def _add(self, name: str, blank: Blank, layout: Any = None) -> Variable:
+        return self.add_variable(
+            blank.shape,
+            lambda shape, dtype: keras.ops.convert_to_tensor(
+                np.full(shape, blank.fill, dtype), dtype
+            ),
+            "int" if blank.dtype == "int32" else blank.dtype,
+            layout=layout,
+            name=re.sub(r"\W", "_", name, flags=re.ASCII),
+        )
+
+    def _built_run(self) -> Run:
+        if self._run is None:
+            raise ValueError(
+                "the optimiser has not seen the variables yet: take a step, or call "
+                "optimizer.build(model.trainable_variables)"
+            )
+        return self._run
+
+    # The step. These are private hooks of Keras, and tests/test_keras_hooks.py watches them.
+
+    def _backend_update_step(
+        self, grads: Sequence[Array], variables: Sequence[Variable], learning_rate: Array
+    ) -> None:
+        run = self._built_run()
+        by_entry = self._by_entry(run, grads, variables)
+        if self._reduced is not None:
+            run.apply(by_entry, self._reduced.clipped_norm)
+            return
+        if self.recipe.clip and self.recipe.clip.per_replica and backend.replicas() > 1:
+            raise ValueError(
+                "Clip(per_replica=True) needs each replica's own gradient, which an optimiser is "
+                "not given: use talweg.keras.train_step"
+            )
+        run.apply(backend.all_sum(by_entry), None)
+
+    def _by_entry(self, run: Run, grads: Sequence[Array], variables: Sequence[Variable]) -> Grads:
+        """A variable that is listed twice, as a tied one may be, is updated once."""
+        index = {self._var_key(param): i for i, param in enumerate(run.params)}
+        found = {}
+        for grad, variable in zip(grads, variables, strict=True):
+            i = index[self._var_key(variable)]
+            found[i] = backend.as_gradient(grad, variable)
+            _check_shape(run.plan.entries[i].name, tuple(variable.shape), found[i].shape)
+        return found
+
+    @contextmanager
+    def _taking_reduced(self, clipped_norm: Array) -> Iterator[None]:
+        """Within this, `apply` takes gradients that are the same on all replicas."""
+        self._reduced = _Reduced(clipped_norm)
+        try:
+            yield
+        finally:
+            self._reduced = None
+
+    def _update_model_variables_moving_average(self, variables: Sequence[Variable]) -> None:
+        """The averages will replace the weights, so they are held at zero by the same masks."""
+        super()._update_model_variables_moving_average(variables)
+        run = self._built_run()
+        for i, entry in run.plan.pruned():
+            average = self._model_variables_moving_average[self._get_variable_index(run.params[i])]
+            mask = run.value(run.state.masks[entry.name])
+            average.assign(backend.xp.where(mask, run.value(average), 0.0))
+
+    def finalize_variable_values(self, var_list: Sequence[Variable]) -> None:
+        if self._run is not None:
+            super().finalize_variable_values(var_list)
+            self._run.warn()
+
+    # Saving
+
+    def get_config(self) -> dict[str, Any]:
+        return {
+            "recipe": {"version": FORMAT_VERSION, **self.recipe.to_dict()},
+            "layouts": dict(self._layouts),
+            "jit_compile": self._jit,
+            **{key: getattr(self, key) for key in _OPTIONS},
+        }
+
+    @classmethod
+    def from_config(cls, config: Mapping[str, Any], custom_objects: Any = None) -> Self:
+        return cls(**{**config, "recipe": Recipe.from_dict(config["recipe"])})
+
+    def save_own_variables(self, store: Any) -> None:
+        own = Saved.of(self.variables, self._run and self._run.plan, self._stateful_options())
+        (own if self._pending is None else self._pending.after(own)).write(store)
+
+    def load_own_variables(self, store: Any) -> None:
+        """Take all of the saved state or none. Before `build`, it is kept until then."""
+        saved = Saved.read(store)
+        if saved is None or not saved.parameters:
+            if self._run is not None and self.stats()["step"]:
+                warnings.warn(
+                    f"the file has no optimiser state, so {self.name} keeps its own", stacklevel=2
+                )
+            elif saved is not None:
+                self._learning_rate.assign(saved.arrays[1])
+            return
+        if self._run is not None:
+            saved.check(self._run.plan, self._stateful_options())
+            self._restore(saved)
+            return
+        if not self._depends_on_names():
+            saved.check(Plan.make(self.recipe, saved.described()), self._stateful_options())
+        self._restore(saved)
+        self._pending = saved
+
+    def _restore(self, saved: Saved, start: int = 0) -> None:
+        pairs = list(zip(self.variables, saved.arrays, strict=self.built))[start:]
+        for variable, array in pairs:
+            _check_shape(variable.name, tuple(variable.shape), array.shape, "saved state")
+        for variable, array in pairs:
+            variable.assign(array)
+
+    def _stateful_options(self) -> dict[str, Any]:
+        return {key: getattr(self, key) for key in ("gradient_accumulation_steps", "use_ema")}
+
+    def _depends_on_names(self) -> bool:
+        prune = self.recipe.prune
+        return bool(self.recipe.overrides or (prune and (prune.include or prune.exclude)))
+
+
+def _check_arguments(recipe: Recipe, jit_compile: Jit, options: dict[str, Any]) -> None:
+    for key, place in _IN_THE_RECIPE.items():
+        if options.pop(key, None) is not None:
+            raise ValueError(f"Optimizer: {key} belongs to the recipe: use {place}")
+    check_keys("Optimizer", options, [*_OPTIONS, "layouts", "jit_compile"])
+    if jit_compile not in (True, False, "auto"):
+        raise ValueError(
+            f"Optimizer: jit_compile must be True, False or 'auto', got {jit_compile!r}"
+        )
+    if recipe.lazy and options.get("gradient_accumulation_steps"):
+        raise ValueError(
+            "Optimizer: gradient_accumulation_steps makes every gradient dense, so it does not go "
+            "together with Recipe(lazy=True); use train_step(..., micro_batches=n)"
+        )
+
+
+def _check_shape(name: str, shape: tuple[int, ...], given: Any, what: str = "gradient") -> None:
+    """`given` may be one of TensorFlow's partly unknown shapes."""
+    known = getattr(given, "is_compatible_with", lambda shape: tuple(given) == shape)
+    if not known(shape):
+        raise ValueError(f"{name} has shape {shape}, and its {what} has shape {tuple(given)}")

@@ -1,0 +1,51 @@
+"""What the engine can know of a variable from its path, shape and type."""
+
+import re
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any, TypeAlias
+
+import keras
+
+from talweg.engine.parameters import Parameter, complete, describe
+
+Variable: TypeAlias = Any
+"""A Keras variable or, on TensorFlow, a `tf.Variable`."""
+
+_DEPTHWISE = re.compile(r"depthwise[^/]*/kernel$|depthwise_kernel$")
+_TRANSPOSED = re.compile(r"(transpose|deconv)[^/]*/kernel$")
+
+
+def is_trained(variable: Variable) -> bool:
+    """False for the scales of float8 layers, which Keras overwrites with their "gradients"."""
+    return not getattr(variable, "overwrite_with_gradient", False)
+
+
+def describe_all(
+    variables: Sequence[Variable], layouts: Mapping[str, str] | None
+) -> list[Parameter]:
+    """Each is named by its path. A repeated path becomes "path#2", and still answers to "path"."""
+    parameters, seen = [], Counter[str]()
+    for parameter in complete([_describe(variable) for variable in variables], layouts):
+        path = parameter.name
+        seen[path] += 1
+        names = (f"{path}#{seen[path]}", path) if seen[path] > 1 else (path,)
+        parameters.append(replace(parameter, names=names))
+    return parameters
+
+
+def _describe(variable: Variable) -> Parameter:
+    path = variable.path if isinstance(variable, keras.Variable) else variable.name.split(":")[0]
+    dtype = keras.backend.standardize_dtype(variable.dtype)
+    axes = _convolution_axes(path, len(variable.shape))
+    return describe([path], variable.shape, dtype, channels_last=True, axes=axes)
+
+
+def _convolution_axes(path: str, rank: int) -> str | None:
+    """The axes of the kernels that are not (..., in, out), where the path gives them away."""
+    if rank > 2 and _DEPTHWISE.search(path):
+        return "k" * (rank - 2) + "oo"  # (..., channels, multiplier): each output has one input
+    if rank > 2 and _TRANSPOSED.search(path):
+        return "k" * (rank - 2) + "oi"
+    return None
