@@ -44,9 +44,7 @@ class Framework:
     gradient: Callable | None = None
 
 
-NUMPY = Framework(
-    "numpy", lambda x, dtype="float32": np.asarray(x, dtype), np.random.default_rng
-)
+NUMPY = Framework("numpy", lambda x, dtype="float32": np.asarray(x, dtype), np.random.default_rng)
 TORCH = Framework(
     "torch",
     lambda x, dtype="float32": torch.tensor(x, dtype=getattr(torch, dtype)),

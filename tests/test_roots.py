@@ -170,12 +170,17 @@ def test_shampoo_statistics_whose_small_eigenvalues_are_rounding_noise(method, n
     values = sum(weights) * singular**2
     delta = 1e-6 * values[0]
     assert ok.item()
-    assert error(root, (u * (values + delta) ** -0.25) @ u.T + (np.eye(n) - u @ u.T) / delta**0.25) < 0.05
+    assert (
+        error(root, (u * (values + delta) ** -0.25) @ u.T + (np.eye(n) - u @ u.T) / delta**0.25)
+        < 0.05
+    )
     assert error(root.numpy() @ u, u * values**-0.25) < 0.01
 
 
 @seeded
-@given(st.integers(1, 64), st.floats(-5, 0), st.sampled_from([("float32", 4e-3), ("float64", 1e-7)]))
+@given(
+    st.integers(1, 64), st.floats(-5, 0), st.sampled_from([("float32", 4e-3), ("float64", 1e-7)])
+)
 def test_the_largest_eigenvalue_above_a_cluster(n, gap, case):
     dtype, tolerance = case
     a = with_spectrum([1] + [1 - 10**gap] * (n - 1)).astype(dtype)

@@ -36,6 +36,7 @@ def ramp(t, begin, end):
 CLOSED_FORMS = [
     (s.Constant(0.3), lambda t: 0.3),
     (s.Warmup(10), lambda t: min(t / 10, 1)),
+    (s.Warmup(49, start=0.3), lambda t: 0.3 + 0.7 * ramp(t, 0, 49)),
     (s.Cosine(100), lambda t: half_cosine(ramp(t, 0, 100))),
     (
         s.Cosine(100, warmup=10, final=0.1),
@@ -60,6 +61,8 @@ CLOSED_FORMS = [
     (s.RestartDecay(100, 4, zero_after=2), lambda t: half_cosine(t % 25 / 25) * (t < 50)),
     (s.RestartDecay(100, 1.5, zero_after=9), lambda t: half_cosine(1.5 * ramp(t, 0, 100) % 1)),
     (s.RestartDecay(55, periods=2.2), lambda t: half_cosine(t % 25 / 25) * (t < 55)),
+    (s.RestartDecay(100, 10 / 3), lambda t: half_cosine(t % 30 / 30) * (t < 100)),
+    (s.RestartDecay(10**8, 47), lambda t: half_cosine(47 * ramp(t, 0, 10**8) % 1) * (t < 10**8)),
     (s.AdafactorPower(0.8, offset=3), lambda t: 1 - (max(t - 3, 0) + 1) ** -0.8),
     (s.AdafactorAdam(0.9999), lambda t: 0.9999 * (1 - 0.9999**t) / (1 - 0.9999 ** (t + 1))),
     (s.AdafactorAdam(0.0), lambda t: 0),
@@ -86,11 +89,20 @@ CLOSED_FORMS = [
     # Steps stay integers.
     (s.PiecewiseConstant([BIG + 1], [1, 2]), lambda t: 1 + (t > BIG)),
     (s.Staircase(0.5, every=BIG + 1), lambda t: 0.5 ** (t // (BIG + 1))),
-    (s.Join([s.Constant(2), s.Warmup(4)], [BIG + 1]), lambda t: ramp(t, BIG + 1, BIG + 5) if t > BIG else 2),
+    (
+        s.Join([s.Constant(2), s.Warmup(4)], [BIG + 1]),
+        lambda t: ramp(t, BIG + 1, BIG + 5) if t > BIG else 2,
+    ),
     (s.WarmupStableDecay(BIG + 5, decay=4), lambda t: 1 - ramp(t, BIG + 1, BIG + 5)),
-    (s.SparsityRamp(final=1, begin=BIG + 1, end=BIG + 5, power=1), lambda t: ramp(t, BIG + 1, BIG + 5)),
+    (
+        s.SparsityRamp(final=1, begin=BIG + 1, end=BIG + 5, power=1),
+        lambda t: ramp(t, BIG + 1, BIG + 5),
+    ),
     (s.AdafactorPower(1, offset=BIG + 1), lambda t: 1 - 1 / max(t - BIG, 1)),
-    (s.RestartDecay(2 * BIG + 2, 2), lambda t: half_cosine(2 * ramp(t, 0, 2 * BIG + 2) % 1) * (t < 2 * BIG)),
+    (
+        s.RestartDecay(2 * BIG + 2, 2),
+        lambda t: half_cosine(2 * ramp(t, 0, 2 * BIG + 2) % 1) * (t < 2 * BIG),
+    ),
 ]
 SCHEDULES = [schedule for schedule, _ in CLOSED_FORMS]
 

@@ -1,7 +1,5 @@
 """The array namespace that all of talweg's arithmetic is written against. Internal."""
 
-from importlib import import_module
-
 from talweg.ops.base import Array, Ops
 from talweg.ops.numpy import xp as host
 
@@ -19,9 +17,21 @@ def framework_of(x: object) -> str:
 
 
 def namespace(x: object) -> Ops:
-    """The namespace whose operations accept `x`."""
-    framework = framework_of(x)
-    return host if framework == "numpy" else import_module(f"talweg.ops.{framework}").xp
+    """The namespace whose operations accept `x`. torch.compile can trace only plain imports."""
+    match framework_of(x):
+        case "torch":
+            from talweg.ops import torch
+
+            return torch.xp
+        case "jax":
+            from talweg.ops import jax
+
+            return jax.xp
+        case "tensorflow":
+            from talweg.ops import tensorflow
+
+            return tensorflow.xp
+    return host
 
 
 def work_dtype(*dtypes: str) -> str:

@@ -83,8 +83,8 @@ class Ops:
     def log(self, x: Array) -> Array:
         return self.lib.log(x)
 
-    def cos(self, x: Array) -> Array:
-        return self.lib.cos(x)
+    def sin(self, x: Array) -> Array:
+        return self.lib.sin(x)
 
     def floor(self, x: Array) -> Array:
         return self.lib.floor(x)

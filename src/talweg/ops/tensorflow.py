@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import tensorflow as tf
+from tensorflow.compiler.tf2xla.python import xla
 
 from talweg.ops.base import Array, Axes, Ops, T
 
@@ -16,6 +17,12 @@ def _tensor(x: Array) -> Array:
 def _alike(a: Array, b: Array) -> tuple[Array, Array]:
     dtype = next((x.dtype for x in (a, b) if tf.is_tensor(x)), tf.float64)
     return tf.convert_to_tensor(a, dtype), tf.convert_to_tensor(b, dtype)
+
+
+def _jacobi_settings(a: Array) -> dict[str, Any] | None:
+    """Under XLA, tf.linalg's solvers stop at float32's accuracy. These go on to float64's."""
+    compiled = tf.__internal__.get_enclosing_xla_context() is not None
+    return {"max_iter": 100, "epsilon": 1e-15} if compiled and a.dtype == tf.float64 else None
 
 
 def _unary(function: Callable[[Array], Array]) -> Any:
@@ -55,7 +62,7 @@ class TensorFlowOps(Ops):
     exp = _unary(tf.exp)
     expm1 = _unary(tf.math.expm1)
     log = _unary(tf.math.log)
-    cos = _unary(tf.cos)
+    sin = _unary(tf.sin)
     floor = _unary(tf.floor)
     isfinite = _unary(tf.math.is_finite)
 
@@ -84,10 +91,16 @@ class TensorFlowOps(Ops):
         return tf.gather(x, order[..., 0, :], axis=-1, batch_dims=len(x.shape) - 2)
 
     def eigh(self, a: Array) -> tuple[Array, Array]:
-        return tf.linalg.eigh(a)
+        settings = _jacobi_settings(a)
+        if settings is None:
+            return tf.linalg.eigh(a)
+        values, vectors = xla.self_adjoint_eig(a, lower=True, **settings)
+        return tf.ensure_shape(values, a.shape[:-1]), tf.ensure_shape(vectors, a.shape)
 
     def svd(self, a: Array) -> tuple[Array, Array, Array]:
-        values, u, v = tf.linalg.svd(a)
+        settings = _jacobi_settings(a)
+        values, u, v = tf.linalg.svd(a) if settings is None else xla.svd(a, **settings)
+        values, u, v = map(tf.ensure_shape, (values, u, v), (a.shape[:-1], a.shape, a.shape))
         return u, values, self.transpose(v)
 
     def cond(self, condition: Array, then: Callable[[], T], otherwise: Callable[[], T]) -> T:

@@ -1,5 +1,6 @@
 """What a schedule is, and the ways to combine schedules."""
 
+import numbers
 from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import pairwise
@@ -26,11 +27,15 @@ class Schedule(Config, family="schedule"):
         raise NotImplementedError
 
     def __call__(self, step: Array) -> Array:
-        value = self.at(namespace(step), step)
-        return float(value) if isinstance(step, int | float) else value
+        xp = namespace(step)
+        if isinstance(step, int | float):
+            return float(self.at(xp, step))
+        if xp.dtype(step).startswith("uint"):  # schedules subtract from the step
+            step = xp.astype(step, xp.widest_float(step).replace("float", "int"))
+        return self.at(xp, step)
 
     def __mul__(self, other: "Schedule | float") -> "Product":
-        if not isinstance(other, Schedule | int | float):
+        if not isinstance(other, Schedule | numbers.Real):
             return NotImplemented
         return Product(_factors(self) + _factors(other))
 
@@ -55,9 +60,19 @@ def evaluate(xp: Ops, setting: Any, step: Array) -> Any:
 
 def progress(xp: Ops, step: Array, begin: int, length: int) -> Array:
     """Rises from 0 at `begin` to 1 over `length` steps; a jump at `begin` if the length is 0."""
+    return _share(xp, step - begin, length)
+
+
+def remaining(xp: Ops, step: Array, begin: int, length: int) -> Array:
+    """1 − `progress`, counted from the end, so that it keeps its relative accuracy there."""
     if length == 0:
-        return xp.where(step >= begin, 1.0, 0.0)
-    return xp.real(xp.minimum(xp.maximum(step - begin, 0), length)) / length
+        return xp.where(step >= begin, 0.0, 1.0)
+    return _share(xp, begin + length - step, length)
+
+
+def _share(xp: Ops, part: Array, whole: int) -> Array:
+    """part/whole within [0, 1]. XLA multiplies by 1/whole, which alone may not end at 1."""
+    return xp.where(part >= whole, 1.0, xp.real(xp.maximum(part, 0)) / max(whole, 1))
 
 
 def blend(start: float, end: float, weight: Array) -> Array:

@@ -2,16 +2,17 @@
 
 import math
 from dataclasses import KW_ONLY, dataclass
+from fractions import Fraction
 from typing import Annotated
 
 from talweg._config import Count, NonNegative, Positive, Range, Size
 from talweg.ops import Array, Ops
-from talweg.schedules.base import Schedule, blend, check_boundaries, progress
+from talweg.schedules.base import Schedule, blend, check_boundaries, progress, remaining
 
 
-def _half_cosine(xp: Ops, x: Array) -> Array:
-    """½(1 + cos πx), in a form that keeps its relative accuracy near zero."""
-    return xp.cos(math.pi / 2 * x) ** 2 * xp.where(x == 1, 0.0, 1.0)
+def _half_cosine(xp: Ops, left: Array) -> Array:
+    """½(1 + cos πx) from `left` = 1 − x, in a form that keeps its relative accuracy near zero."""
+    return xp.sin(math.pi / 2 * left) ** 2
 
 
 def _check_fits(owner: str, steps: int, **phases: int) -> None:
@@ -44,8 +45,8 @@ class Cosine(Schedule):
         _check_fits("Cosine", self.steps, warmup=self.warmup)
 
     def at(self, xp: Ops, step: Array) -> Array:
-        done = progress(xp, step, self.warmup, self.steps - self.warmup)
-        return progress(xp, step, 0, self.warmup) * blend(1, self.final, _half_cosine(xp, done))
+        left = remaining(xp, step, self.warmup, self.steps - self.warmup)
+        return progress(xp, step, 0, self.warmup) * blend(1, self.final, _half_cosine(xp, left))
 
 
 @dataclass(frozen=True)
@@ -61,8 +62,8 @@ class WarmupStableDecay(Schedule):
         _check_fits("WarmupStableDecay", self.steps, warmup=self.warmup, decay=self.decay)
 
     def at(self, xp: Ops, step: Array) -> Array:
-        done = progress(xp, step, self.steps - self.decay, self.decay)
-        return progress(xp, step, 0, self.warmup) * blend(1, self.final, 1 - done)
+        left = remaining(xp, step, self.steps - self.decay, self.decay)
+        return progress(xp, step, 0, self.warmup) * blend(1, self.final, left)
 
 
 @dataclass(frozen=True)
@@ -74,7 +75,7 @@ class Polynomial(Schedule):
     final: NonNegative = 0.0
 
     def at(self, xp: Ops, step: Array) -> Array:
-        return blend(1, self.final, (1 - progress(xp, step, 0, self.steps)) ** self.power)
+        return blend(1, self.final, remaining(xp, step, 0, self.steps) ** self.power)
 
 
 @dataclass(frozen=True)
@@ -157,7 +158,7 @@ class LinearDecay(Schedule):
     steps: Count
 
     def at(self, xp: Ops, step: Array) -> Array:
-        return 1 - progress(xp, step, 0, self.steps)
+        return remaining(xp, step, 0, self.steps)
 
 
 @dataclass(frozen=True)
@@ -169,7 +170,8 @@ class CosineDecay(Schedule):
     zero_after: NonNegative | None = None
 
     def at(self, xp: Ops, step: Array) -> Array:
-        value = _half_cosine(xp, 2 * self.periods * progress(xp, step, 0, self.steps))
+        left = 2 * self.periods * remaining(xp, step, 0, self.steps)
+        value = _half_cosine(xp, left + (1 - 2 * self.periods) % 2)
         if self.zero_after is None or self.zero_after > self.periods:
             return value
         return xp.where(step >= _first_step(self.zero_after, self.periods, self.steps), 0.0, value)
@@ -187,14 +189,19 @@ class RestartDecay(Schedule):
     zero_after: NonNegative | None = None
 
     def at(self, xp: Ops, step: Array) -> Array:
-        # Multiply before dividing, so that a restart falls exactly on its step.
-        length = max(self.steps, 1)
-        within = xp.real(xp.minimum(step, self.steps)) * self.periods % length / length
-        value = _half_cosine(xp, within)
+        value = _half_cosine(xp, self._left_of_period(xp, xp.minimum(step, self.steps)))
         cut = self.periods if self.zero_after is None else self.zero_after
         if cut > self.periods:
             return value
         return xp.where(step >= _first_step(cut, self.periods, self.steps), 0.0, value)
+
+    def _left_of_period(self, xp: Ops, step: Array) -> Array:
+        """1 − frac(periods·f), in integers where they fit, so that a restart falls on its step."""
+        period = Fraction(self.steps / self.periods).limit_denominator(10**4) or Fraction(1)
+        length, stride = period.as_integer_ratio()
+        if length * stride < 2**31:
+            return xp.real(length - step % length * stride % length) / length
+        return 1 - xp.real(step) * float(stride) % float(length) / float(length)
 
 
 def _first_step(period: float, periods: float, steps: int) -> int:

@@ -5,7 +5,7 @@ from typing import Annotated
 
 from talweg._config import Count, Fraction, Positive, Range
 from talweg.ops import Array, Ops
-from talweg.schedules.base import Schedule, blend, progress
+from talweg.schedules.base import Schedule, blend, remaining
 
 
 @dataclass(frozen=True)
@@ -48,5 +48,5 @@ class SparsityRamp(Schedule):
             raise ValueError(f"SparsityRamp: end ({self.end}) is before begin ({self.begin})")
 
     def at(self, xp: Ops, step: Array) -> Array:
-        left = 1 - progress(xp, step, self.begin, self.end - self.begin)
+        left = remaining(xp, step, self.begin, self.end - self.begin)
         return blend(self.initial, self.final, left**self.power)

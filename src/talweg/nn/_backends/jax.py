@@ -9,24 +9,27 @@ import jax.numpy as jnp
 from talweg.ops import Array
 
 
-def _gelu(x: Array, approximate: bool) -> Array:
-    """In half precision JAX rounds every intermediate, and its x³ overflows into NaN gradients."""
-    if x.dtype in (jnp.float16, jnp.bfloat16):
-        return _gelu(x.astype(jnp.float32), approximate).astype(x.dtype)
-    return jax.nn.gelu(x, approximate)
+def _widened(function: Callable[[Array], Array]) -> Callable[[Array], Array]:
+    """In half precision JAX rounds every intermediate, and eˣ and GELU's x³ overflow."""
+
+    def kernel(x: Array) -> Array:
+        half = x.dtype in (jnp.float16, jnp.bfloat16)
+        return function(x.astype(jnp.float32)).astype(x.dtype) if half else function(x)
+
+    return kernel
 
 
 KERNELS: dict[str, Callable[[Array], Array]] = {
     "relu": jax.nn.relu,
     "relu6": jax.nn.relu6,
     "leaky_relu": lambda x: jax.nn.leaky_relu(x, 0.2),
-    "sigmoid": jax.nn.sigmoid,
+    "sigmoid": _widened(jax.nn.sigmoid),
     "tanh": jnp.tanh,
-    "gelu": lambda x: _gelu(x, approximate=False),
-    "gelu_approximate": lambda x: _gelu(x, approximate=True),
-    "silu": jax.nn.silu,
-    "softplus": jax.nn.softplus,
-    "glu": jax.nn.glu,
+    "gelu": _widened(lambda x: jax.nn.gelu(x, approximate=False)),
+    "gelu_approximate": _widened(jax.nn.gelu),
+    "silu": _widened(jax.nn.silu),
+    "softplus": _widened(jax.nn.softplus),
+    "glu": _widened(jax.nn.glu),
 }
 
 

@@ -8,11 +8,14 @@ import tensorflow as tf
 from talweg.ops import Array
 
 
-def _gelu(x: Array, approximate: bool) -> Array:
-    """In half precision every intermediate is rounded, and x³ overflows into NaN gradients."""
-    if x.dtype in (tf.float16, tf.bfloat16):
-        return tf.cast(_gelu(tf.cast(x, tf.float32), approximate), x.dtype)
-    return tf.nn.gelu(x, approximate)
+def _widened(function: Callable[[Array], Array]) -> Callable[[Array], Array]:
+    """In half precision TensorFlow rounds every intermediate, and GELU's x³ overflows."""
+
+    def kernel(x: Array) -> Array:
+        half = x.dtype in (tf.float16, tf.bfloat16)
+        return tf.cast(function(tf.cast(x, tf.float32)), x.dtype) if half else function(x)
+
+    return kernel
 
 
 KERNELS: dict[str, Callable[[Array], Array]] = {
@@ -21,10 +24,10 @@ KERNELS: dict[str, Callable[[Array], Array]] = {
     "leaky_relu": lambda x: tf.nn.leaky_relu(x, 0.2),
     "sigmoid": tf.sigmoid,
     "tanh": tf.tanh,
-    "gelu": lambda x: _gelu(x, approximate=False),
-    "gelu_approximate": lambda x: _gelu(x, approximate=True),
+    "gelu": _widened(tf.nn.gelu),
+    "gelu_approximate": _widened(lambda x: tf.nn.gelu(x, approximate=True)),
     "silu": tf.nn.silu,
-    "softplus": tf.nn.softplus,
+    "softplus": _widened(tf.nn.softplus),
 }
 
 
