@@ -11,13 +11,16 @@ from talweg.engine import phases
 from talweg.engine.phases import Verdict
 from talweg.engine.plan import FORMAT_VERSION, Bucket, Entry, Plan
 from talweg.engine.report import sparsity_stats
+from talweg.engine.routing import Route
 from talweg.engine.tally import Tally
 from talweg.layout import Shape
 from talweg.ops import Array, Ops, host
 from talweg.pruning import masks as pruning
-from talweg.rules.base import Preconditioner, Scalars, State
+from talweg.rules.base import Preconditioner, Rule, Scalars, State
 
 Refresh = Callable[[State, Scalars], tuple[State, Array]]
+Share = Callable[[Refresh], Refresh]
+"""Divides a refresh among devices."""
 
 
 class RunState(NamedTuple):
@@ -34,7 +37,9 @@ class RunState(NamedTuple):
         return {
             **{f"format {key}": x for key, x in self.format.items()},
             **self.tally._asdict(),
-            **{f"{name} {key}": x for name, slots in self.slots.items() for key, x in slots.items()},
+            **{
+                f"{name} {key}": x for name, slots in self.slots.items() for key, x in slots.items()
+            },
             **{f"{name} mask": x for name, x in self.masks.items()},
             **{f"{name} carry": x for name, x in self.carries.items()},
         }
@@ -58,12 +63,17 @@ class RunState(NamedTuple):
 
 @dataclass(frozen=True)
 class Blank:
-    """An array yet to be made. `entry` is the index of the parameter that it belongs to alone."""
+    """An array yet to be made. `entries` are the indices of the parameters that it serves."""
 
     shape: Shape
     dtype: str
     fill: Array
-    entry: int | None = None
+    entries: tuple[int, ...] = ()
+
+    @property
+    def entry(self) -> int | None:
+        """The parameter that it belongs to alone, if there is one."""
+        return self.entries[0] if len(self.entries) == 1 else None
 
 
 def blank_state(plan: Plan, real: str) -> RunState:
@@ -72,18 +82,18 @@ def blank_state(plan: Plan, real: str) -> RunState:
     tally = Tally(*(Blank((), "int32" if isinstance(x, int) else real, x) for x in first))
     slots = {}
     for bucket in plan.buckets:
-        owner = bucket.members[0].entry if len(bucket.members) == 1 else None
+        owners = tuple(member.entry for member in bucket.members)
         slots[bucket.name] = {
-            key: Blank(slot.shape, bucket.first.dtype, slot.fill, owner)
+            key: Blank(slot.shape, bucket.first.dtype, slot.fill, owners)
             for key, slot in bucket.slots.items()
         }
     return RunState(
         format={f"version {FORMAT_VERSION}": Blank((), "int32", FORMAT_VERSION)},
         tally=tally,
         slots={name: state for name, state in slots.items() if state},
-        masks={e.name: Blank(e.parameter.shape, "bool", True, i) for i, e in plan.pruned()},
+        masks={e.name: Blank(e.parameter.shape, "bool", True, (i,)) for i, e in plan.pruned()},
         carries={
-            entry.name: Blank(entry.parameter.shape, entry.dtype, 0.0, index)
+            entry.name: Blank(entry.parameter.shape, entry.dtype, 0.0, (index,))
             for index, entry in enumerate(plan.entries)
             if entry.compensated
         },
@@ -99,7 +109,8 @@ def step(
     *,
     scale: Array = 1.0,
     clipped_norm: Array = None,
-    share: Callable[[Refresh], Refresh] = lambda refresh: refresh,
+    share: Share = lambda refresh: refresh,
+    narrow: bool = True,
 ) -> tuple[list[Array], RunState]:
     """Clip, guard, update and prune: what to add to each parameter, and the next state.
 
@@ -108,67 +119,147 @@ def step(
         scale: Multiplies every rate.
         clipped_norm: The norm to report and guard by, if the gradients were clipped beforehand.
         share: Divides a refresh among devices.
+        narrow: Give each delta its parameter's type, and not that of the arithmetic.
     """
-    recipe, count = plan.recipe, state.tally.step
     norm, verdict = _judge(xp, plan, grads, clipped_norm)
-    wide = [xp.astype(x, entry.dtype) for x, entry in zip(params, plan.entries, strict=True)]
+    now = _Step(xp, plan, grads, params, state, scale, verdict, share)
+    slots = state.slots | {bucket.name: new for bucket in plan.buckets if (new := now.run(bucket))}
+    deltas, carries = now.finish()
+    deltas, masks = now.prune(deltas)
+    if narrow:
+        pairs = zip(deltas, plan.entries, strict=True)
+        deltas = [xp.astype(delta, entry.parameter.dtype) for delta, entry in pairs]
+    return deltas, RunState(state.format, now.tally(norm), slots, masks, carries)
 
-    @functools.cache
-    def scalars(route: Any, dtype: str) -> Scalars:
-        rule = route.follow(recipe, recipe.rule)
-        c = phases.scalars(xp, rule, recipe.rate(xp, rule, count) * scale, count)
-        return Scalars(**{key: _narrow(xp, x, dtype) for key, x in vars(c).items()})
 
-    grad_stacks, param_stacks = [], []
-    for entry, grad, param in zip(plan.entries, grads, wide, strict=True):
-        seen = param * 0 if grad is None else verdict.clip(xp, grad, entry.dtype)
-        grad_stacks.append(_split(xp, entry, seen))
-        param_stacks.append(_split(xp, entry, param))
+class _Step:
+    """One step under way: `run` each bucket, then `finish`, `prune` and take the `tally`."""
 
-    slots = dict(state.slots)
-    pieces: list[dict[int, Array]] = [{} for _ in plan.entries]
-    refreshed, failures = count < 0, count * 0
-    for bucket in plan.buckets:
-        if all(grads[member.entry] is None for member in bucket.members):
-            continue
-        rule, c = bucket.first.rule, scalars(bucket.first.route, bucket.first.dtype)
-        grad, param = (
-            xp.concat([stacks[member.entry][member.stack] for member in bucket.members])
-            for stacks in (grad_stacks, param_stacks)
-        )
-        old = slots.get(bucket.name, {})
+    def __init__(
+        self,
+        xp: Ops,
+        plan: Plan,
+        grads: Sequence[Array],
+        params: Sequence[Array],
+        state: RunState,
+        scale: Array,
+        verdict: Verdict,
+        share: Share,
+    ) -> None:
+        self.xp, self.plan, self.state = xp, plan, state
+        self.scale, self.verdict, self.share = scale, verdict, share
+        self.count = state.tally.step
+        self.ok = self.count >= 0 if verdict.ok is None else verdict.ok
+        self.refreshed, self.failures = self.count < 0, self.count * 0
+        self.present = [grad is not None for grad in grads]
+        self.params, self.param_stacks, self.grad_stacks = [], [], []
+        for entry, grad, param in zip(plan.entries, grads, params, strict=True):
+            wide = xp.astype(param, entry.dtype)
+            seen = wide * 0 if grad is None else verdict.clip(xp, grad, entry.dtype)
+            self.params.append(wide)
+            self.param_stacks.append(_split(xp, entry, wide))
+            self.grad_stacks.append(_split(xp, entry, seen))
+        self.delta_stacks: dict[tuple[int, int], Array] = {}
+        self._scalars: dict[tuple[Route, str], Scalars] = {}
+
+    def run(self, bucket: Bucket) -> State:
+        """Apply a bucket's rule: note its members' deltas, and return its next state."""
+        xp, members, old = self.xp, bucket.members, self.state.slots.get(bucket.name, {})
+        if not any(self.present[member.entry] for member in members):
+            return old
+        rule, c = bucket.first.rule, self.scalars(bucket.first)
+        grad = xp.concat([self.grad_stacks[member.entry][member.stack] for member in members])
+        param = xp.concat([self.param_stacks[member.entry][member.stack] for member in members])
         new = phases.observe(xp, rule, grad, old, c)
         if isinstance(rule, Preconditioner):
-            renewed, failed = _refresh(xp, rule, old | new, c, share)
-            new, refreshed, failures = new | renewed, refreshed | c.refresh, failures + failed
+            new = new | self.refresh(rule, old | new, c)
         delta, changed = rule.update(xp, grad, param, old | new, c)
-        for member in bucket.members:
-            alone = len(bucket.members) == 1
-            pieces[member.entry][member.stack] = delta if alone else delta[member.blocks]
-        for key, value in (new | changed).items():
-            value = verdict.keep(xp, _only_present(xp, bucket, grads, value, old[key]), old[key])
-            slots[bucket.name] = slots[bucket.name] | {key: value}
+        for member in members:
+            part = delta if len(members) == 1 else delta[member.blocks]
+            self.delta_stacks[member.entry, member.stack] = part
+        return old | {key: self.commit(bucket, x, old[key]) for key, x in (new | changed).items()}
 
-    deltas, carries = [], dict(state.carries)
-    for entry, grad, param, parts in zip(plan.entries, grads, wide, pieces, strict=True):
-        if grad is None or not parts:
-            deltas.append(xp.full(entry.parameter.shape, 0.0, entry.dtype))
-            continue
-        delta = entry.view.merge(xp, [parts[i] for i in sorted(parts)]) if entry.view else parts[0]
-        mask, carry = state.masks.get(entry.name), carries.get(entry.name)
-        delta, new_carry = phases.finish(xp, delta, param, entry.parameter.dtype, mask, carry)
-        deltas.append(verdict.keep(xp, delta, 0.0))
-        if carry is not None:
-            carries[entry.name] = verdict.keep(xp, new_carry, carry)
+    def scalars(self, entry: Entry) -> Scalars:
+        """Computed once for all the entries with this one's rule and type."""
+        xp, recipe, key = self.xp, self.plan.recipe, (entry.route, entry.dtype)
+        if key not in self._scalars:
+            rule = entry.route.follow(recipe, recipe.rule)
+            c = phases.scalars(xp, rule, self.rate(rule), self.count)
+            typed = {name: _typed(xp, x, entry.dtype) for name, x in vars(c).items()}
+            self._scalars[key] = Scalars(**typed)
+        return self._scalars[key]
 
-    ok = count >= 0 if verdict.ok is None else verdict.ok
-    masks = _prune(xp, plan, state, ok, wide, deltas)
-    real = xp.dtype(state.tally.lr)
-    lr = xp.astype(recipe.rate(xp, recipe.rule, count) * scale, real)
-    norm = state.tally.grad_norm if norm is None else xp.astype(norm, real)
-    tally = state.tally.after(xp, ok, lr, norm, refreshed, failures)
-    deltas = [xp.astype(x, e.parameter.dtype) for x, e in zip(deltas, plan.entries, strict=True)]
-    return deltas, RunState(state.format, tally, slots, masks, carries)
+    def rate(self, rule: Rule) -> Array:
+        return self.plan.recipe.rate(self.xp, rule, self.count) * self.scale
+
+    def refresh(self, rule: Preconditioner, state: State, c: Scalars) -> State:
+        """The slots that a refresh renews, which are as they were unless one is due."""
+        xp = self.xp
+
+        def renew() -> tuple[State, Array]:
+            new, failed = self.share(functools.partial(rule.refresh, xp))(state, c)
+            failures = xp.astype(xp.sum(xp.astype(failed, "int32")), "int32")
+            return {key: new[key] for key in rule.refreshed}, failures
+
+        def leave() -> tuple[State, Array]:
+            return {key: state[key] for key in rule.refreshed}, xp.full((), 0, "int32")
+
+        due = c.refresh & self.ok
+        new, failures = xp.cond(due, renew, leave)
+        self.refreshed, self.failures = self.refreshed | due, self.failures + failures
+        return new
+
+    def commit(self, bucket: Bucket, new: Array, old: Array) -> Array:
+        """`new`, but `old` in a skipped step and for the blocks that had no gradient."""
+        if not all(self.present[member.entry] for member in bucket.members):
+            parts = [(new if self.present[m.entry] else old)[m.blocks] for m in bucket.members]
+            new = self.xp.concat(parts)
+        return self.verdict.keep(self.xp, new, old)
+
+    def finish(self) -> tuple[list[Array], dict[str, Array]]:
+        """Each parameter's delta in its own shape, and the next Kahan carries."""
+        xp, deltas, carries = self.xp, [], dict(self.state.carries)
+        for index, entry in enumerate(self.plan.entries):
+            if not (self.present[index] and entry.stacks):
+                deltas.append(xp.full(entry.parameter.shape, 0.0, entry.dtype))
+                continue
+            stacks = [self.delta_stacks[index, stack] for stack in range(len(entry.stacks))]
+            delta = entry.view.merge(xp, stacks) if entry.view else stacks[0]
+            param, stored_as = self.params[index], entry.parameter.dtype
+            mask, carry = self.state.masks.get(entry.name), carries.get(entry.name)
+            delta, new_carry = phases.finish(xp, delta, param, stored_as, mask, carry)
+            deltas.append(self.verdict.keep(xp, delta, 0.0))
+            if carry is not None:
+                carries[entry.name] = self.verdict.keep(xp, new_carry, carry)
+        return deltas, carries
+
+    def prune(self, deltas: list[Array]) -> tuple[list[Array], dict[str, Array]]:
+        """The deltas that also take newly pruned weights to zero, and the next masks."""
+        xp, prune, pruned = self.xp, self.plan.recipe.prune, dict(self.plan.pruned())
+        if prune is None or not pruned:
+            return deltas, self.state.masks
+
+        def choose() -> list[Array]:
+            moved = ((self.params[i] + deltas[i], entry) for i, entry in pruned.items())
+            weights = [xp.astype(x, entry.parameter.dtype) for x, entry in moved]
+            layouts = [entry.parameter.layout for entry in pruned.values()]
+            return pruning.choose(xp, prune, self.count, weights, layouts)
+
+        old = [self.state.masks[entry.name] for entry in pruned.values()]
+        due = self.ok & pruning.due(xp, prune, self.count)
+        masks = dict(zip(pruned, xp.cond(due, choose, lambda: old), strict=True))
+        zeroing = [
+            xp.where(masks[i] | ~self.ok, delta, -self.params[i]) if i in masks else delta
+            for i, delta in enumerate(deltas)
+        ]
+        return zeroing, {pruned[i].name: mask for i, mask in masks.items()}
+
+    def tally(self, norm: Array) -> Tally:
+        xp, before = self.xp, self.state.tally
+        real = xp.dtype(before.lr)
+        lr = xp.astype(self.rate(self.plan.recipe.rule), real)
+        norm = before.grad_norm if norm is None else xp.astype(norm, real)
+        return before.after(xp, self.ok, lr, norm, self.refreshed, self.failures)
 
 
 def _judge(xp: Ops, plan: Plan, grads: Sequence[Array], norm: Array) -> tuple[Array, Verdict]:
@@ -181,7 +272,7 @@ def _judge(xp: Ops, plan: Plan, grads: Sequence[Array], norm: Array) -> tuple[Ar
     return norm, Verdict(factor, xp.isfinite(norm) if guarded else None)
 
 
-def _narrow(xp: Ops, scalar: Array, dtype: str) -> Array:
+def _typed(xp: Ops, scalar: Array, dtype: str) -> Array:
     """A scalar that will not change the type of the arrays it meets."""
     if isinstance(scalar, int | float) or xp.dtype(scalar) == "bool":
         return scalar
@@ -190,46 +281,3 @@ def _narrow(xp: Ops, scalar: Array, dtype: str) -> Array:
 
 def _split(xp: Ops, entry: Entry, x: Array) -> list[Array]:
     return entry.view.split(xp, x) if entry.view else [x]
-
-
-def _refresh(
-    xp: Ops, rule: Preconditioner, state: State, c: Scalars, share: Callable[[Refresh], Refresh]
-) -> tuple[State, Array]:
-    """The refreshed slots, as they are unless a refresh is due, and the number of failures."""
-
-    def run() -> tuple[State, Array]:
-        new, failed = share(functools.partial(rule.refresh, xp))(state, c)
-        return {key: new[key] for key in rule.refreshed}, _count(failed)
-
-    def _count(failed: Array) -> Array:
-        return xp.astype(xp.sum(xp.astype(failed, "int32")), "int32")
-
-    unchanged = {key: state[key] for key in rule.refreshed}
-    return xp.cond(c.refresh, run, lambda: (unchanged, xp.full((), 0, "int32")))
-
-
-def _only_present(xp: Ops, bucket: Bucket, grads: Sequence[Array], new: Array, old: Array) -> Array:
-    """`new` for the blocks of parameters that have a gradient, and `old` for the others."""
-    if all(grads[member.entry] is not None for member in bucket.members):
-        return new
-    return xp.concat([(old if grads[m.entry] is None else new)[m.blocks] for m in bucket.members])
-
-
-def _prune(
-    xp: Ops, plan: Plan, state: RunState, ok: Array, params: Sequence[Array], deltas: list[Array]
-) -> dict[str, Array]:
-    """The masks after this step. The deltas of newly pruned weights are changed in `deltas`."""
-    prune, pruned, count = plan.recipe.prune, dict(plan.pruned()), state.tally.step
-    if prune is None or not pruned:
-        return state.masks
-
-    def choose() -> list[Array]:
-        weights = [xp.astype(params[i] + deltas[i], e.parameter.dtype) for i, e in pruned.items()]
-        layouts = [entry.parameter.layout for entry in pruned.values()]
-        return list(pruning.choose(xp, prune, count, weights, layouts))
-
-    old = [state.masks[entry.name] for entry in pruned.values()]
-    masks = xp.cond(ok & pruning.due(xp, prune, count), choose, lambda: old)
-    for index, mask in zip(pruned, masks, strict=True):
-        deltas[index] = xp.where(mask | ~ok, deltas[index], -params[index])
-    return {entry.name: mask for entry, mask in zip(pruned.values(), masks, strict=True)}

@@ -1,6 +1,6 @@
 """The namespace on JAX arrays and tracers."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -30,12 +30,45 @@ class JaxOps(Ops):
         return jnp.matmul(a, b, precision=jax.lax.Precision.HIGHEST)
 
     def cond(self, condition: Array, then: Callable[[], T], otherwise: Callable[[], T]) -> T:
-        if isinstance(condition, jax.core.Tracer):
+        if not isinstance(condition, jax.core.Tracer):
+            return super().cond(condition, then, otherwise)
+        if not _in_shard_map():
             return jax.lax.cond(condition, then, otherwise)
-        return super().cond(condition, then, otherwise)
+        first, second = jax.jit(then), jax.jit(otherwise)  # so that each is traced only once
+        axes = _outputs_varying(first) | _outputs_varying(second)
+        return jax.lax.cond(condition, lambda: vary(first(), axes), lambda: vary(second(), axes))
 
     def while_loop(self, condition: Callable[[T], Array], body: Callable[[T], T], carry: T) -> T:
-        return jax.lax.while_loop(condition, body, carry)
+        if not _in_shard_map():
+            return jax.lax.while_loop(condition, body, carry)
+        axes = varying(carry) | _outputs_varying(jax.jit(body), carry)
+        return jax.lax.while_loop(condition, lambda x: vary(body(x), axes), vary(carry, axes))
+
+
+# Under `shard_map`, an array's type says along which axes it varies between devices, and the
+# branches of a `cond` or the rounds of a loop must agree on that.
+
+
+def varying(tree: Any) -> frozenset[str]:
+    """The axes along which any of these arrays varies."""
+    return _varying(map(jax.typeof, jax.tree.leaves(tree)))
+
+
+def vary(tree: Any, axes: frozenset[str]) -> Any:
+    """The same arrays, typed as varying along `axes`."""
+    return jax.tree.map(lambda x: jax.lax.pcast(x, tuple(axes - varying(x)), to="varying"), tree)
+
+
+def _outputs_varying(jitted: Any, *args: Any) -> frozenset[str]:
+    return _varying(jitted.trace(*args).jaxpr.out_avals)
+
+
+def _varying(types: Iterable[Any]) -> frozenset[str]:
+    return frozenset().union(*(x.manual_axis_type.varying for x in types))
+
+
+def _in_shard_map() -> bool:
+    return bool(jax.sharding.get_abstract_mesh().manual_axes)
 
 
 xp = JaxOps()

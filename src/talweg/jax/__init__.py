@@ -1,0 +1,10 @@
+"""Recipes as optax transformations, and a data-parallel train step."""
+
+from talweg._extras import needs as _needs
+
+with _needs("jax"):
+    from talweg.jax._optimizer import optimizer, pruner, schedule
+    from talweg.jax._reports import explain, stats, to_sparse
+    from talweg.jax._train import train_step
+
+__all__ = ["explain", "optimizer", "pruner", "schedule", "stats", "to_sparse", "train_step"]

@@ -1,0 +1,98 @@
+"""Parameters on a mesh under `jit`: where their state lies, and who refreshes which block."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.experimental.shard_alike import shard_alike
+from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
+
+from talweg.engine.functional import Blank, Refresh
+from talweg.jax._tree import PyTree
+from talweg.ops import Array
+from talweg.rules.base import Scalars, State
+
+
+def mesh_of(tree: PyTree) -> AbstractMesh | None:
+    """The mesh over which the compiler spreads these arrays, if it has more than one device."""
+    meshes = (jax.typeof(x).sharding.mesh for x in jax.tree.leaves(tree))
+    return next((mesh for mesh in meshes if _size(mesh, _free_axes(mesh)) > 1), None)
+
+
+def allocate(blank: Blank, params: Sequence[Array]) -> Array:
+    """State of a parameter's shape lies as that does. Other state is cut over the same devices."""
+    owners = [params[i] for i in blank.entries]
+    if len(owners) == 1 and jnp.shape(owners[0]) == blank.shape:
+        return _like(owners[0], blank)
+    shardings = [s for s in map(_known_sharding, owners or params[:1]) if s is not None]
+    device = _spread(shardings, blank.shape) if shardings else None
+    return jnp.full(blank.shape, blank.fill, blank.dtype, device=device)
+
+
+def in_place(function: Callable[..., PyTree], like: PyTree, *args: Any) -> PyTree:
+    """`function(*args)`, sharded as `like`. In between, the compiler moves what it needs to."""
+    mesh = mesh_of(like)
+    if mesh is None:
+        return function(*args)
+    if not mesh.explicit_axes:
+        return jax.tree.map(lambda new, old: shard_alike(new, old)[0], function(*args), like)
+    specs = jax.tree.map(lambda x: jax.typeof(x).sharding.spec, like)
+    with jax.sharding.use_abstract_mesh(mesh):
+        return jax.sharding.auto_axes(function, axes=mesh.explicit_axes, out_sharding=specs)(*args)
+
+
+def divide(refresh: Refresh) -> Refresh:
+    """Each device of the mesh refreshes a run of the blocks."""
+
+    def divided(state: State, c: Scalars) -> tuple[State, Array]:
+        blocks, mesh = len(next(iter(state.values()))), mesh_of(state)
+        if mesh is None or mesh.manual_axes or blocks == 1:
+            return refresh(state, c)
+        if spare := -blocks % mesh.size:
+            state = {key: x[jnp.arange(blocks + spare) % blocks] for key, x in state.items()}
+        spec = PartitionSpec(mesh.axis_names)
+        run = jax.shard_map(
+            lambda part: refresh(part, c), mesh=mesh, in_specs=spec, out_specs=spec, check_vma=False
+        )
+        return jax.tree.map(lambda x: x[:blocks], run(state))
+
+    return divided
+
+
+def _like(param: Array, blank: Blank) -> Array:
+    if not isinstance(param, jax.Array):
+        return jnp.full(blank.shape, blank.fill, blank.dtype)
+    array = jnp.full_like(param, blank.fill, blank.dtype)
+    undecided = isinstance(param, jax.core.Tracer) and (mesh := mesh_of(param)) and mesh.auto_axes
+    return shard_alike(array, param)[0] if undecided else array
+
+
+def _known_sharding(x: Array) -> NamedSharding | None:
+    if isinstance(x, jax.core.Tracer):
+        mesh = mesh_of(x)
+        return jax.typeof(x).sharding if mesh and mesh.are_all_axes_explicit else None
+    return (
+        x.sharding if isinstance(x, jax.Array) and isinstance(x.sharding, NamedSharding) else None
+    )
+
+
+def _spread(shardings: Sequence[NamedSharding], shape: Sequence[int]) -> NamedSharding:
+    """Give each mesh axis that these shardings use to the first dimension that it divides."""
+    mesh = shardings[0].mesh
+    used = set(jax.tree.leaves([tuple(sharding.spec) for sharding in shardings]))
+    spec: list[tuple[str, ...]] = [() for _ in shape]
+    for axis in (axis for axis in mesh.axis_names if axis in used):
+        fits = (i for i, length in enumerate(shape) if length % _size(mesh, (*spec[i], axis)) == 0)
+        if (i := next(fits, None)) is not None:
+            spec[i] += (axis,)
+    return NamedSharding(mesh, PartitionSpec(*(axes or None for axes in spec)))
+
+
+def _free_axes(mesh: AbstractMesh) -> tuple[str, ...]:
+    return (*mesh.auto_axes, *mesh.explicit_axes)
+
+
+def _size(mesh: AbstractMesh, axes: Sequence[str]) -> int:
+    return math.prod(mesh.shape[axis] for axis in axes)

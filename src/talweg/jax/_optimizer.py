@@ -1,0 +1,94 @@
+"""What talweg offers in optax's own forms: transformations and schedules."""
+
+import functools
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from talweg._config import WrongType, convert
+from talweg.engine.functional import RunState
+from talweg.jax import _step
+from talweg.jax._settings import AxisName, Settings
+from talweg.jax._tree import PyTree
+from talweg.ops.jax import xp
+from talweg.pruning import Prune
+from talweg.recipe.recipe import Recipe, as_recipe
+from talweg.rules import SGD, Rule
+from talweg.schedules.base import Rate, Schedule, evaluate
+
+
+class Optimizer(optax.GradientTransformationExtraArgs):
+    """A transformation that shows its settings to the train step."""
+
+    settings: Settings
+
+
+class PrunerState(NamedTuple):
+    pruning: RunState
+
+
+def optimizer(
+    recipe: Recipe | Rule,
+    *,
+    layouts: Mapping[str, str] | None = None,
+    axis_name: AxisName = None,
+    warn: bool = True,
+) -> optax.GradientTransformationExtraArgs:
+    """The recipe as an optax transformation. Its updates are final: add them to the parameters.
+
+    A parameter's name is its keys joined by "/". A gradient of None leaves it and its state alone.
+
+    Args:
+        recipe: A recipe, or a bare rule.
+        layouts: For name patterns, what each axis means, such as "oi" for (out, in). The default is
+            Flax's: (..., in, out).
+        axis_name: The axis of `shard_map` or `pmap` over which to average the gradients and divide
+            the refreshes. Under `jit` on a mesh, leave it out.
+        warn: Warn of a long streak of skipped steps or failed roots. That takes a host callback,
+            which `jax.export` and the persistent compilation cache do not accept.
+    """
+    layouts = convert(layouts or {}, Mapping[str, str], "layouts")
+    settings = Settings(as_recipe(recipe), tuple(layouts.items()), axis_name, warn)
+
+    def update(
+        updates: PyTree, state: RunState, params: PyTree = None, **extra_args: Any
+    ) -> tuple[PyTree, RunState]:
+        return _step.update(settings, updates, state, params)
+
+    transformation = Optimizer(functools.partial(_step.init, settings), update)
+    transformation.settings = settings
+    return transformation
+
+
+def pruner(
+    prune: Prune, *, layouts: Mapping[str, str] | None = None
+) -> optax.GradientTransformationExtraArgs:
+    """Pruning for any optimiser: put it last in an `optax.chain`."""
+    if not isinstance(prune, Prune):
+        raise WrongType(f"pruner takes a talweg.Prune, got {prune!r}")
+    # Descent at rate 1 on minus the updates passes them on exactly.
+    descent = optimizer(Recipe(SGD(lr=1.0), prune=prune), layouts=layouts)
+
+    def update(
+        updates: PyTree, state: PrunerState, params: PyTree = None, **extra_args: Any
+    ) -> tuple[PyTree, PrunerState]:
+        updates, run = descent.update(jax.tree.map(jnp.negative, updates), state.pruning, params)
+        return updates, PrunerState(run)
+
+    return optax.GradientTransformationExtraArgs(lambda p: PrunerState(descent.init(p)), update)
+
+
+def schedule(schedule: Schedule, lr: float = 1.0) -> optax.Schedule:
+    """lr·schedule(count), for anyone's optimiser: `optax.adam(tw.jax.schedule(..., lr=1e-3))`."""
+    if not isinstance(schedule, Schedule):
+        raise WrongType(f"expected one of talweg.schedules, got {schedule!r}")
+    lr = convert(lr, Rate, "lr")
+
+    def rate(count: jax.Array | int) -> jax.Array:
+        step = jnp.asarray(count)
+        return xp.real(evaluate(xp, lr, step) * schedule.at(xp, step))
+
+    return rate

@@ -1,0 +1,77 @@
+"""Replicas along a named axis of `shard_map` or `pmap`."""
+
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+
+from talweg.clipping import Clip, global_norm
+from talweg.engine.functional import Refresh
+from talweg.jax._settings import AxisName
+from talweg.jax._tree import PyTree
+from talweg.ops import Array, work_dtype
+from talweg.ops.jax import vary, varying, xp
+from talweg.rules.base import Scalars, State
+
+
+def already_reduced(why: str) -> ValueError:
+    return ValueError(
+        f"Clip(per_replica=True) needs each replica's own gradient, but {why}. Use "
+        "talweg.jax.train_step with axis_name, under shard_map or pmap"
+    )
+
+
+def own(tree: PyTree, axis_name: AxisName) -> PyTree:
+    """Each replica's own copy: `shard_map` sums the gradient of what replicas have in common."""
+    return vary(tree, _tracked(axis_name))
+
+
+def is_reduced(grads: Sequence[Array], axis_name: AxisName) -> bool:
+    """Whether the gradients' types say that all replicas hold the same."""
+    tracked = _tracked(axis_name)
+    return bool(tracked) and not tracked <= varying(grads)
+
+
+def mean(tree: PyTree, share: Array, axis_name: AxisName) -> PyTree:
+    """The average over replicas, in float32 or wider, where this one has that `share` of it."""
+    if axis_name is None:
+        return tree
+    parts = jax.tree.map(lambda x: widen(x) * jnp.asarray(share, widen(x).dtype), tree)
+    return jax.lax.psum(parts, axis_name)
+
+
+def reduce(
+    grads: Sequence[Array], clip: Clip | None, share: Array, axis_name: AxisName
+) -> tuple[list[Array], Array]:
+    """The average gradient. If each replica clipped its own, also the norm that it had without."""
+    plain = mean(list(grads), share, axis_name)
+    if clip is None or not clip.per_replica or not jax.tree.leaves(plain):
+        return plain, None
+    factor = clip.factor(xp, global_norm(xp, jax.tree.leaves(grads)))
+    clipped = jax.tree.map(lambda x: widen(x) * factor.astype(widen(x).dtype), list(grads))
+    return mean(clipped, share, axis_name), global_norm(xp, jax.tree.leaves(plain))
+
+
+def divide(axis_name: AxisName, refresh: Refresh) -> Refresh:
+    """Each replica refreshes a run of the blocks, and gathers the others."""
+
+    def divided(state: State, c: Scalars) -> tuple[State, Array]:
+        blocks, replicas = len(next(iter(state.values()))), jax.lax.axis_size(axis_name)
+        if 1 in (blocks, replicas):
+            return refresh(state, c)
+        run = -(-blocks // replicas)
+        mine = (jax.lax.axis_index(axis_name) * run + jnp.arange(run)) % blocks
+        result = own(refresh({key: x[mine] for key, x in state.items()}, c), axis_name)
+        gathered = jax.lax.all_gather(result, axis_name, tiled=True, to="invarying")
+        return jax.tree.map(lambda x: x[:blocks], gathered)
+
+    return divided
+
+
+def widen(x: Array) -> Array:
+    return jnp.asarray(x, work_dtype(str(jnp.result_type(x))))
+
+
+def _tracked(axis_name: AxisName) -> frozenset[str]:
+    """The axes along which types tell what varies: none under `pmap` or `check_vma=False`."""
+    return frozenset() if axis_name is None else varying(jax.lax.axis_index(axis_name))

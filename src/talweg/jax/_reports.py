@@ -1,0 +1,103 @@
+"""What can be read from a state: its counts, its plan and its pruned weights."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.experimental.sparse import BCOO
+
+from talweg.engine import report
+from talweg.engine.functional import RunState
+from talweg.jax._optimizer import PrunerState
+from talweg.jax._tree import Leaves, PyTree
+from talweg.ops.jax import xp
+from talweg.recipe.recipe import Recipe, as_recipe
+from talweg.rules import Rule
+
+
+def stats(state: PyTree) -> dict[str, Any]:
+    """`step`, `lr`, `grad_norm`, `skipped`, `root_failures` and any sparsity, as Python numbers.
+
+    `state` is that of an optimiser or a pruner, or anything that holds one. Of several optimisers,
+    the first gives the counts, and the root failures of all are added. Call it outside `jit`.
+    """
+    optimizers, pruners = _find(state)
+    if optimizers:
+        counts = optimizers[0].tally.stats()
+        counts["root_failures"] = sum(int(run.tally.root_failures) for run in optimizers)
+    else:
+        counts = {"step": int(pruners[0].tally.step)}
+    masks = _masks(state)
+    sizes = {name: math.prod(mask.shape) for name, mask in masks.items()}
+    return counts | report.sparsity_stats(_kept(masks), sizes)
+
+
+def explain(
+    recipe: Recipe | Rule,
+    params: PyTree,
+    state: PyTree = None,
+    *,
+    layouts: Mapping[str, str] | None = None,
+) -> report.Explanation:
+    """A printable table of how each parameter is trained. `state` supplies the sparsity so far.
+
+    It allocates nothing, and `params` may be what `jax.eval_shape` gives.
+    """
+    entries = Leaves(params).plan(as_recipe(recipe), layouts).entries
+    kept = {} if state is None else _kept(_masks(state))
+    return report.explain(entries, ["xla"] * len(entries), kept)
+
+
+def to_sparse(params: PyTree, state: PyTree) -> dict[str, BCOO]:
+    """The pruned parameters by name, each in its own shape, holding the weights that are kept."""
+    leaves, masks = Leaves(params), _masks(state)
+    if not masks:
+        raise ValueError("nothing is pruned: this state has no masks")
+    weights, sparse = dict(zip(leaves.names, leaves.arrays, strict=True)), {}
+    for name, mask in masks.items():
+        if name not in weights or jnp.shape(weights[name]) != mask.shape:
+            raise ValueError(f"the state prunes {name} of shape {mask.shape}, which params lacks")
+        kept = np.asarray(mask)
+        values, places = np.asarray(weights[name])[kept], np.argwhere(kept).astype("int32")
+        sparse[name] = BCOO(
+            (values, places), shape=kept.shape, indices_sorted=True, unique_indices=True
+        )
+    return sparse
+
+
+def _find(state: PyTree) -> tuple[list[RunState], list[RunState]]:
+    """The states of optimisers and of pruners, wherever they are nested."""
+    nodes = jax.tree.leaves(state, is_leaf=lambda x: isinstance(x, RunState | PrunerState))
+    optimizers = [_plain(x) for x in nodes if isinstance(x, RunState)]
+    pruners = [_plain(x.pruning) for x in nodes if isinstance(x, PrunerState)]
+    if not optimizers and not pruners:
+        raise ValueError(f"there is no state of talweg's in this {type(state).__name__}")
+    return optimizers, pruners
+
+
+def _plain(run: RunState) -> RunState:
+    """The counts and masks, out of NNX's boxes, and of one replica where `pmap` stacks them."""
+    run = run._replace(slots={}, carries={}).map(lambda x: jax.tree.leaves(x)[0])
+    if isinstance(run.tally.step, jax.core.Tracer):
+        raise TypeError("the state is being traced: read it outside jit")
+    first = (0,) * np.ndim(run.tally.step)
+    if not first:
+        return run
+    run = run.map(np.asarray)
+    for x in run.named().values():
+        if not np.array_equal(x, np.broadcast_to(x[first], x.shape), equal_nan=True):
+            raise ValueError("the state is a stack of runs that differ: take one of them first")
+    return run.map(lambda x: x[first])
+
+
+def _masks(state: PyTree) -> dict[str, jax.Array]:
+    optimizers, pruners = _find(state)
+    return {name: mask for run in optimizers + pruners for name, mask in run.masks.items()}
+
+
+def _kept(masks: Mapping[str, jax.Array]) -> dict[str, int]:
+    with xp.wide_types():
+        return {name: int(xp.count(mask)) for name, mask in masks.items()}
