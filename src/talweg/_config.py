@@ -158,8 +158,8 @@ def as_table(value: object, keys: Collection[str]) -> dict[str, Any]:
 
 
 def pop_name(table: dict[str, Any], choices: Iterable[str]) -> str:
-    if "name" in table:
-        return str(table.pop("name"))
+    if (name := table.pop("name", None)) is not None:
+        return str(name)
     near = "".join(f" (not {key!r})" for key in difflib.get_close_matches("name", table, n=1))
     raise WrongType(f"needs the key 'name'{near}, with one of: {', '.join(choices)}")
 

@@ -36,7 +36,9 @@ def _traced_sparsity(xp: Ops, prune: Prune, step: Array) -> Array:
     # weight falls. The ramp has few due steps, so their values are looked up.
     levels = _levels(ramp, prune.every)
     beat = xp.maximum(step - ramp.begin, 0) // prune.every
-    return xp.astype(levels, "float64")[xp.where(step >= ramp.end, len(levels) - 1, beat)]
+    index = xp.astype(xp.where(step >= ramp.end, len(levels) - 1, beat), "int32")
+    # Not levels[index], for which TensorFlow would compile again at each new value.
+    return xp.sum(xp.where(xp.arange(len(levels)) == index, xp.astype(levels, "float64"), 0.0))
 
 
 @functools.lru_cache(maxsize=8)

@@ -78,7 +78,7 @@ def _decode(data: bytes) -> str:
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise ValueError(f"line {line} is not Unicode text; save the file as UTF-8") from None
-    return re.sub(r"\r\n?", "\n", text)
+    return re.sub(r"\r\n?", "\n", text).replace("\N{NO-BREAK SPACE}", " ")  # as web pages have
 
 
 def _check_depth(value: Any, depth: int = 1) -> None:
@@ -128,13 +128,24 @@ def _parse_toml(text: str) -> Any:
         raise _syntax_error(text, number, problem) from None
 
 
+class _ShallowLoader(yaml.BaseLoader):
+    """The scanner takes quadratic time over open brackets, so it stops at the limit."""
+
+    def fetch_flow_collection_start(self, token: Any) -> None:
+        if self.flow_level == MAX_DEPTH:
+            raise ValueError(_TOO_DEEP)
+        super().fetch_flow_collection_start(token)
+
+
 def _parse_yaml(text: str) -> Any:
     try:
-        root = yaml.compose(text, yaml.BaseLoader)
+        root = yaml.compose(text, _ShallowLoader)
     except yaml.MarkedYAMLError as error:
         problem = ", ".join(filter(None, [error.context, error.problem]))
         if "alias" in problem:
             problem += "; a pattern that starts with * needs quotes"
+        if "'\\t'" in problem:
+            problem += "; YAML is indented with spaces, not tabs"
         number = error.problem_mark.line + 1 if error.problem_mark else 1
         raise _syntax_error(text, number, problem) from None
     except yaml.YAMLError as error:
