@@ -24,7 +24,7 @@ class JaxOps(Ops):
         return jax.lax.optimization_barrier(x.astype(dtype)).astype(x.dtype)
 
     def concat(self, arrays: Sequence[Array], axis: int = 0) -> Array:
-        return jnp.concat(list(arrays), axis=axis)
+        return arrays[0] if len(arrays) == 1 else jnp.concat(list(arrays), axis=axis)
 
     def matmul(self, a: Array, b: Array) -> Array:
         return jnp.matmul(a, b, precision=jax.lax.Precision.HIGHEST)
