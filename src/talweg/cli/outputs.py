@@ -52,4 +52,8 @@ class Outputs:
 
 def _identity(path: Path) -> object:
     """The same for all the names of a file, links included."""
-    return (path.stat().st_dev, path.stat().st_ino) if path.exists() else path.resolve()
+    try:
+        status = path.stat()
+    except (FileNotFoundError, NotADirectoryError):
+        return path.resolve()
+    return status.st_dev, status.st_ino

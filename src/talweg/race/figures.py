@@ -76,7 +76,7 @@ def _draw(axes: Axes, result: Result, along: str) -> None:
 
 
 def _frame(axes: Axes, runs: list[Run]) -> None:
-    """Leave out the first plunge, which would squeeze the finish into a few pixels."""
+    """Leave out the first plunge and the lost runs, which would squeeze the finish."""
     finished = [run for run in runs if run.loss is not None]
     if not finished:
         return
@@ -86,3 +86,4 @@ def _frame(axes: Axes, runs: list[Run]) -> None:
     high = max(np.quantile(losses, 0.9), *(run.curve[-1].loss for run in finished))
     if margin := 0.06 * (high - low):
         axes.set_ylim(low - margin, high + margin)
+    axes.set_xlim(0, 1.05 * max(run.seconds for run in finished))

@@ -65,6 +65,7 @@ class Heats:
         That step pays for compilation, and finds what cannot run before any time is spent.
         """
         try:
+            self.workload.check_fresh()
             trainer = Trainer(entrants[0], self.workload, seed, self.replicas)
             self._untrained[seed] = trainer.measure()
             for _ in range(_WARM_UP_STEPS):

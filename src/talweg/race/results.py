@@ -138,7 +138,7 @@ class Result:
 
     def to_dict(self) -> dict[str, Any]:
         """Everything but the samples, as strict JSON allows: None for what is not finite."""
-        winner = next((standing.name for standing in self.ranking), None)
+        winner = None if self.interrupted else next((s.name for s in self.ranking), None)
         return _plain(
             {"runs": self.runs, "standings": self.standings, "winner": winner} | vars(self)
         )

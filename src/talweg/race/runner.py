@@ -63,6 +63,8 @@ def race(
     field = line_up(entrants)
     if isinstance(workload, str):
         workload = load_workload(workload)
+    if not isinstance(workload, Workload):
+        raise ValueError(f"workload must be a Workload or the name of one, got {workload!r:.80}")
     with join(device) as replicas, Bar(progress and replicas.rank == 0) as bar:
         result = Result(
             {"workload": workload.name, **budget.to_dict(), "seed": seed, "seeds": seeds}

@@ -1,8 +1,8 @@
 """A training step for each kind of optimiser, with the optimiser's part of it timed."""
 
 import inspect
-import time
 from collections.abc import Callable, Mapping
+from time import perf_counter
 from typing import Any
 
 import torch
@@ -19,7 +19,7 @@ def now(device: torch.device) -> float:
     """The time, once the device has done all that it was given."""
     if device.type != "cpu":
         torch.accelerator.synchronize(device)
-    return time.perf_counter()
+    return perf_counter()
 
 
 class Stepper:
@@ -114,12 +114,16 @@ def _build(
     Its share is the weights of the linear layers, bar the last: the head.
     """
     try:
-        return [factory(parameters)]
+        optimizer = factory(parameters)
     except ValueError:
         linear = [m.weight for m in model.modules() if isinstance(m, torch.nn.Linear)]
         hidden = {id(weight) for weight in linear[:-1] if weight.requires_grad}
         if not hidden:
             raise
+    else:
+        if not isinstance(optimizer, torch.optim.Optimizer):
+            raise TypeError(f"it must return a torch.optim.Optimizer, got {optimizer!r:.80}")
+        return [optimizer]
     first = factory([p for p in parameters if id(p) in hidden])
     rest = [p for p in parameters if id(p) not in hidden]
     return [first, torch.optim.AdamW(rest, first.defaults["lr"], weight_decay=0, fused=True)]

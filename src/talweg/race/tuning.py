@@ -27,11 +27,10 @@ class Search:
     def propose(self) -> Setting:
         if not self.losses:
             return Setting(0, 0)
-        # Where the best setting lies on an edge of all those tried, going outward comes first.
         for halvings in range(len(self.losses) + 1):
             untried = [s for s in self._neighbours(0.5**halvings) if s not in self.losses]
             if untried:
-                return max(untried, key=self._is_outside)
+                return max(untried, key=self._urgency)
         raise AssertionError("there are more distances than trials")
 
     def record(self, setting: Setting, loss: float | None) -> None:
@@ -66,6 +65,11 @@ class Search:
         if momentum is not None and momentum < _MOST_MOMENTUM:
             found.append(Setting(rate, friction - distance))
         return found
+
+    def _urgency(self, setting: Setting) -> tuple[bool, int]:
+        """Going outward comes first, and then the axis with fewer values tried."""
+        axis = 0 if setting.rate != self.best.rate else 1
+        return self._is_outside(setting), -len({tried[axis] for tried in self.losses})
 
     def _is_outside(self, setting: Setting) -> bool:
         """Whether it leaves the best setting on a side where nothing has been tried."""

@@ -47,6 +47,13 @@ class Workload:
         if not self.validation:
             raise ValueError("Workload: validation holds no batches")
 
+    def check_fresh(self) -> None:
+        """Entrants that shared a trained weight would each go on from the one before."""
+        first, second = self.model(), self.model()
+        trained = {p.data_ptr() for p in first.parameters() if p.requires_grad and p.numel()}
+        if any(p.data_ptr() in trained for p in second.parameters()):
+            raise ValueError("Workload: model must build a fresh model, with weights of its own")
+
     def stream(self, seed: int) -> Iterator[Batch]:
         """Training batches without end. A function gets a new seed for each pass."""
         for pass_seed in itertools.count(seed, 1_000_003):
