@@ -8,7 +8,7 @@ from importlib import import_module as _import_module
 from types import ModuleType as _ModuleType
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 
-from talweg import linalg, schedules
+from talweg import _keras_hook, linalg, schedules
 from talweg.clipping import Clip
 from talweg.pruning import Prune
 from talweg.recipe import Recipe, load, preset
@@ -50,6 +50,8 @@ __all__ = [
     "preset",
     "schedules",
 ]
+
+_keras_hook.install()
 
 if _TYPE_CHECKING:
     from talweg import jax as jax

@@ -18,7 +18,7 @@ from talweg.engine.tally import Tally
 from talweg.keras._backends import backend
 from talweg.keras._parameters import Variable, describe_all, is_trained
 from talweg.keras._run import Grads, Jit, Run
-from talweg.keras._saving import Saved
+from talweg.keras._saving import HEAD, Saved
 from talweg.ops import Array, host
 from talweg.recipe.recipe import FORMAT_VERSION, Recipe, as_recipe
 from talweg.rules import Rule
@@ -87,15 +87,25 @@ class Optimizer(keras.optimizers.Optimizer):
 
     def stats(self) -> dict[str, Any]:
         """`step`, `lr`, `grad_norm`, `skipped` and `root_failures`, and the sparsity if pruned."""
-        if self._run is None:
-            return Tally(lr=self.recipe.rate(host, self.recipe.rule, 0)).stats()
-        self._run.warn()
-        return self._run.read()[1].stats(backend.xp)
+        if self._run is not None:
+            self._run.warn()
+            return self._run.read()[1].stats(backend.xp)
+        if self._pending is not None:
+            state = self._pending.state()
+            return Tally(*(state[key] for key in Tally._fields)).stats()
+        return Tally(lr=self.recipe.rate(host, self.recipe.rule, 0)).stats()
 
     def explain(self) -> report.Explanation:
         """A printable table of how each variable is trained."""
         run = self._built_run()
-        return report.explain(run.plan.entries, run.paths(), run.read()[1].kept(backend.xp))
+        paths = [run.path()] * len(run.params)
+        return report.explain(run.plan.entries, paths, run.read()[1].kept(backend.xp))
+
+    def _pruned(self) -> dict[str, tuple[Variable, np.ndarray]]:
+        """Each pruned variable and its mask, by name."""
+        run, as_numpy = self._built_run(), keras.ops.convert_to_numpy
+        masks = run.state.masks
+        return {e.name: (run.params[i], as_numpy(masks[e.name])) for i, e in run.plan.pruned()}
 
     @property
     def learning_rate(self) -> Variable:
@@ -131,14 +141,14 @@ class Optimizer(keras.optimizers.Optimizer):
         trained = list({self._var_key(v): v for v in variables if is_trained(v)}.values())
         plan = Plan.make(self.recipe, describe_all(trained, dict(self._layouts)))
         memory.check_fits(plan.entries, backend.capacity())
-        with backend.building(self):
-            pending, self._pending = self._pending, None
-            if pending is not None:
-                pending.check(plan, self._stateful_options())
+        pending, self._pending = self._pending, None
+        if pending is not None:
+            pending.check(plan, self._stateful_options())
+        with backend.building(self, variables):
             self._allocate(plan, trained)
             super().build(variables)
-            if pending is not None:
-                self._restore(pending, start=2)
+        if pending is not None:
+            _restore(self.variables[HEAD:], pending.arrays[HEAD:])
 
     def _allocate(self, plan: Plan, params: list[Variable]) -> None:
         blank = blank_state(plan, backend.real())
@@ -152,11 +162,12 @@ class Optimizer(keras.optimizers.Optimizer):
         self._run = backend.Run(plan, params, blank.map(add), rate, self._first_rate, self._jit)
 
     def _add(self, name: str, blank: Blank, layout: Any = None) -> Variable:
+        def fill(shape: Sequence[int], dtype: str) -> Array:
+            return keras.ops.cast(backend.xp.full(shape, blank.fill, dtype), dtype)
+
         return self.add_variable(
             blank.shape,
-            lambda shape, dtype: keras.ops.convert_to_tensor(
-                np.full(shape, blank.fill, dtype), dtype
-            ),
+            fill,
             "int" if blank.dtype == "int32" else blank.dtype,
             layout=layout,
             name=re.sub(r"\W", "_", name, flags=re.ASCII),
@@ -235,35 +246,31 @@ class Optimizer(keras.optimizers.Optimizer):
         return cls(**{**config, "recipe": Recipe.from_dict(config["recipe"])})
 
     def save_own_variables(self, store: Any) -> None:
-        own = Saved.of(self.variables, self._run and self._run.plan, self._stateful_options())
-        (own if self._pending is None else self._pending.after(own)).write(store)
+        arrays = [keras.ops.convert_to_numpy(variable) for variable in self.variables]
+        if self._pending is not None:
+            self._pending.with_head(arrays).write(store)
+        else:
+            plan = None if self._run is None else self._run.plan
+            Saved.of(arrays, plan, self._stateful_options()).write(store)
 
     def load_own_variables(self, store: Any) -> None:
-        """Take all of the saved state or none. Before `build`, it is kept until then."""
-        saved = Saved.read(store)
+        """Take all of the saved state or none of it. Before `build`, it is kept until then."""
+        saved, options = Saved.read(store), self._stateful_options()
         if saved is None or not saved.parameters:
-            if self._run is not None and self.stats()["step"]:
+            if self.stats()["step"]:
                 warnings.warn(
-                    f"the file has no optimiser state, so {self.name} keeps its own", stacklevel=2
+                    f"the file has no state for {self.name}, which keeps its own", stacklevel=2
                 )
             elif saved is not None:
-                self._learning_rate.assign(saved.arrays[1])
-            return
-        if self._run is not None:
-            saved.check(self._run.plan, self._stateful_options())
-            self._restore(saved)
-            return
-        if not self._depends_on_names():
-            saved.check(Plan.make(self.recipe, saved.described()), self._stateful_options())
-        self._restore(saved)
-        self._pending = saved
-
-    def _restore(self, saved: Saved, start: int = 0) -> None:
-        pairs = list(zip(self.variables, saved.arrays, strict=self.built))[start:]
-        for variable, array in pairs:
-            _check_shape(variable.name, tuple(variable.shape), array.shape, "saved state")
-        for variable, array in pairs:
-            variable.assign(array)
+                _restore(self.variables[:HEAD], saved.arrays)
+        elif self._run is not None:
+            saved.check(self._run.plan, options)
+            _restore(self.variables, saved.arrays)
+        else:
+            if not self._depends_on_names():
+                saved.check(Plan.make(self.recipe, saved.described()), options)
+            _restore(self.variables, saved.arrays[:HEAD])
+            self._pending = saved
 
     def _stateful_options(self) -> dict[str, Any]:
         return {key: getattr(self, key) for key in ("gradient_accumulation_steps", "use_ema")}
@@ -271,6 +278,26 @@ class Optimizer(keras.optimizers.Optimizer):
     def _depends_on_names(self) -> bool:
         prune = self.recipe.prune
         return bool(self.recipe.overrides or (prune and (prune.include or prune.exclude)))
+
+
+def find_optimizer(source: Any) -> Optimizer:
+    """talweg's optimiser, given itself, a LossScaleOptimizer around it, or a model with either."""
+    if isinstance(source, keras.Model):
+        getattr(source, "state_sync", lambda: None)()  # on JAX, fit holds the variables' values
+        source = getattr(source, "optimizer", None)
+    source = getattr(source, "inner_optimizer", source)
+    if not isinstance(source, Optimizer):
+        raise TypeError(f"expected a talweg.keras.Optimizer, but found {source!r}")
+    return source
+
+
+def _restore(variables: Sequence[Variable], arrays: Sequence[np.ndarray]) -> None:
+    if len(variables) != len(arrays):
+        raise ValueError(f"the saved state has {len(arrays)} arrays for {len(variables)} variables")
+    for variable, array in zip(variables, arrays, strict=True):
+        _check_shape(variable.name, tuple(variable.shape), array.shape, "saved state")
+    for variable, array in zip(variables, arrays, strict=True):
+        backend.restore(variable, array)
 
 
 def _check_arguments(recipe: Recipe, jit_compile: Jit, options: dict[str, Any]) -> None:

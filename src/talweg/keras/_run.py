@@ -2,8 +2,9 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import ClassVar, Literal, TypeAlias
+from typing import Any, ClassVar, Literal, TypeAlias
 
+from talweg.engine import functional
 from talweg.engine.functional import RunState
 from talweg.engine.plan import Plan
 from talweg.engine.tally import Tally
@@ -37,8 +38,8 @@ class Run:
         """Take a step on gradients that are already reduced over the replicas."""
         raise NotImplementedError
 
-    def paths(self) -> list[str]:
-        """How each entry's step is executed."""
+    def path(self) -> str:
+        """How the step is executed."""
         raise NotImplementedError
 
     def value(self, variable: Variable) -> Array:
@@ -62,9 +63,19 @@ class Run:
             if after[name] is not before[name]:
                 variable.assign(after[name])
 
-    def aligned(self, grads: Grads) -> list[Array]:
-        """For each entry, its gradient or None."""
-        return [grads.get(index) for index in range(len(self.params))]
+    def step(
+        self,
+        grads: Grads,
+        params: Sequence[Array],
+        state: RunState,
+        scale: Array,
+        clipped_norm: Array,
+        **options: Any,
+    ) -> tuple[list[Array], RunState]:
+        """The deltas and the next state, as a pure function."""
+        aligned = [grads.get(index) for index in range(len(params))]
+        options |= {"scale": scale, "clipped_norm": clipped_norm}
+        return functional.step(self.xp, self.plan, aligned, params, state, **options)
 
     def moved(self, grads: Grads) -> list[int]:
         """The entries that a step may change. A new mask applies even without a gradient."""

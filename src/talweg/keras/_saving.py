@@ -10,37 +10,48 @@ from dataclasses import dataclass, replace
 from itertools import zip_longest
 from typing import Any, Self
 
-import keras
 import numpy as np
 
-from talweg.engine.parameters import Parameter, describe
+from talweg.engine.fit import check_state
+from talweg.engine.functional import blank_state
+from talweg.engine.parameters import Parameter
 from talweg.engine.plan import FORMAT_VERSION, Entry, Plan
-from talweg.keras._parameters import Variable
+from talweg.layout import Layout
+
+HEAD = 2
+"""The arrays that an optimiser has before it is built: its iterations and its learning rate."""
 
 _MANIFEST = "talweg"
 
 
 @dataclass(frozen=True)
 class Saved:
-    """An optimiser's `arrays`, its `parameters`, and the `options` of Keras that add variables."""
+    """An optimiser's `arrays`: the head, one for each of the `keys` of its state, then Keras' own.
+
+    `options` are the arguments that decide which arrays Keras adds.
+    """
 
     arrays: Sequence[np.ndarray]
+    keys: Sequence[str]
     parameters: Sequence[Mapping[str, Any]]
     options: Mapping[str, Any]
 
     @classmethod
     def of(
-        cls, variables: Sequence[Variable], plan: Plan | None, options: Mapping[str, Any]
+        cls, arrays: Sequence[np.ndarray], plan: Plan | None, options: Mapping[str, Any]
     ) -> Self:
-        arrays = [keras.ops.convert_to_numpy(variable) for variable in variables]
-        return cls(arrays, [_record(entry) for entry in plan.entries] if plan else [], options)
+        arrays = [x.astype("int32") if x.dtype == "int64" else x for x in arrays]  # as on JAX
+        if plan is None:
+            return cls(arrays, [], [], options)
+        keys = list(blank_state(plan, "float32").named())
+        return cls(arrays, keys, [_record(entry) for entry in plan.entries], options)
 
     @classmethod
     def read(cls, store: Any) -> Self | None:
-        """None if the store holds nothing that a run has learnt."""
-        keys = set(store.keys())
-        if _MANIFEST not in keys:
-            if "0" in keys and store["0"] != 0:  # every Keras optimiser's count of iterations
+        """None if the store is empty, or that of another optimiser that has taken no step."""
+        present = set(store.keys())
+        if _MANIFEST not in present:
+            if "0" in present and store["0"] != 0:  # the iterations of any Keras optimiser
                 raise ValueError(
                     "the saved state is that of another optimiser. To take the weights alone, "
                     "load them before compile(), or pass skip_mismatch=True"
@@ -53,37 +64,28 @@ class Saved:
                 f"up to version {FORMAT_VERSION}: upgrade talweg"
             )
         wanted = [str(index) for index in range(manifest["arrays"])]
-        if missing := [key for key in wanted if key not in keys]:
+        if missing := [key for key in wanted if key not in present]:
             raise ValueError(f"the saved state is damaged: it lacks array {missing[0]}")
         arrays = [np.asarray(store[key]) for key in wanted]
-        return cls(arrays, manifest["parameters"], manifest["options"])
+        return cls(arrays, manifest["keys"], manifest["parameters"], manifest["options"])
 
     def write(self, store: Any) -> None:
-        manifest = {
-            "version": FORMAT_VERSION,
-            "arrays": len(self.arrays),
-            "parameters": self.parameters,
-            "options": self.options,
-        }
+        manifest = {**vars(self), "arrays": len(self.arrays), "version": FORMAT_VERSION}
         store[_MANIFEST] = np.frombuffer(json.dumps(manifest).encode(), np.uint8)
         for index, array in enumerate(self.arrays):
             store[str(index)] = array
 
-    def after(self, newer: "Saved") -> Self:
-        """This state, with its first arrays replaced by the few of an optimiser not yet built."""
-        return replace(self, arrays=[*newer.arrays, *self.arrays[len(newer.arrays) :]])
+    def with_head(self, head: Sequence[np.ndarray]) -> Self:
+        return replace(self, arrays=[*head, *self.arrays[HEAD:]])
+
+    def state(self) -> dict[str, np.ndarray]:
+        """The arrays under the names of `RunState.named`."""
+        return dict(zip(self.keys, self.arrays[HEAD:], strict=False))
 
     def described(self) -> list[Parameter]:
         """The parameters as they were when the state was saved."""
         return [
-            describe(
-                [p["name"]],
-                p["shape"],
-                p["dtype"],
-                channels_last=True,
-                axes=p["layout"],
-                role=p["role"],
-            )
+            Parameter((p["name"],), Layout(tuple(p["shape"]), p["layout"]), p["dtype"], p["role"])
             for p in self.parameters
         ]
 
@@ -93,20 +95,9 @@ class Saved:
             if self.options[key] != value:
                 raise _misfit(f"{key} is {value} here, and {self.options[key]} in the file")
         for entry, saved in zip_longest(plan.entries, self.parameters):
-            if entry is None:
-                raise _misfit(f"the file has state for {saved['name']}, which is not trained here")
-            if saved is None:
-                raise _misfit(f"the file has no state for {entry.name}")
-            own = _record(entry)
-            for key in ("shape", "rule", "blocks", "slots", "pruned", "kahan"):
-                if own[key] != saved[key]:
-                    raise _misfit(
-                        f"{entry.name} has {key} {own[key]} here, and {saved[key]} in the file"
-                    )
-            if entry.view and own["layout"] != saved["layout"]:
-                raise _misfit(
-                    f"{entry.name} has layout {own['layout']} here, and {saved['layout']} in the file"
-                )
+            _compare(entry, saved)
+        names = {p["name"]: e.name for p, e in zip(self.parameters, plan.entries, strict=True)}
+        check_state(plan, {_renamed(key, names): x for key, x in self.state().items()})
 
 
 def _record(entry: Entry) -> dict[str, Any]:
@@ -118,11 +109,27 @@ def _record(entry: Entry) -> dict[str, Any]:
         "role": parameter.role,
         "layout": parameter.layout.axes,
         "rule": type(entry.rule).__name__,
-        "blocks": [list(stack) for stack in entry.stacks],
-        "slots": [{key: list(slot.shape) for key, slot in slots.items()} for slots in entry.slots],
-        "pruned": entry.pruned,
-        "kahan": entry.compensated,
     }
+
+
+def _compare(entry: Entry | None, saved: Mapping[str, Any]) -> None:
+    if entry is None:
+        raise _misfit(f"the file has state for {saved['name']}, which is not trained here")
+    if saved is None:
+        raise _misfit(f"the file has no state for {entry.name}")
+    own = _record(entry)
+    for key in ("shape", "rule", "layout") if entry.view else ("shape", "rule"):
+        if own[key] != saved[key]:
+            raise _misfit(f"{entry.name} has {key} {own[key]} here, and {saved[key]} in the file")
+
+
+def _renamed(key: str, names: Mapping[str, str]) -> str:
+    """A key begins with its parameter's name, which may itself have spaces in it."""
+    name = key
+    while name := name.rpartition(" ")[0]:
+        if name in names:
+            return names[name] + key.removeprefix(name)
+    return key
 
 
 def _misfit(difference: str) -> ValueError:

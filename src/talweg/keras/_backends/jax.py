@@ -1,22 +1,21 @@
 """Keras on JAX, where `fit` runs the optimiser inside a stateless scope."""
 
 import functools
-from collections.abc import Callable
-from contextlib import nullcontext
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import jax
 import keras
 
-from talweg.engine import functional, memory
+from talweg.engine import memory
 from talweg.engine.functional import RunState
-from talweg.keras import _run
+from talweg.keras import _learner, _run
+from talweg.keras._learner import Batch, Measured
 from talweg.keras._parameters import Variable
 from talweg.keras._run import Grads
 from talweg.ops import Array
 from talweg.ops.jax import xp
-
-building = nullcontext
 
 
 def real() -> str:
@@ -32,6 +31,14 @@ def replicas() -> int:
     return 1 if distribution is None else distribution.num_model_replicas
 
 
+def building(optimizer: Any, variables: Sequence[Variable]) -> AbstractContextManager[Any]:
+    return nullcontext()
+
+
+def restore(variable: Variable, array: Array) -> None:
+    variable.assign(array)
+
+
 def all_sum(values: Any) -> Any:
     """The compiler has already summed the gradients of a sharded batch."""
     return values
@@ -44,8 +51,17 @@ def as_gradient(grad: Any, variable: Variable) -> Array:
 class Run(_run.Run):
     xp = xp
 
-    def paths(self) -> list[str]:
-        return ["XLA" if self.jit else "JAX ops"] * len(self.params)
+    def value(self, variable: Variable) -> Array:
+        try:
+            return variable.value
+        except TypeError:  # it has no value, and Keras has tried to call its initialiser
+            raise RuntimeError(
+                "during an epoch on JAX, the model holds the optimiser's state: in a callback, "
+                "use self.model.optimizer, or talweg.keras.stats(model)"
+            ) from None
+
+    def path(self) -> str:
+        return "XLA" if self.jit else "JAX ops"
 
     def apply(self, grads: Grads, clipped_norm: Array) -> None:
         params, old = self.read()
@@ -61,10 +77,72 @@ class Run(_run.Run):
     def _step(
         self, grads: Grads, params: list[Array], old: RunState, scale: Array, clipped_norm: Array
     ) -> tuple[Grads, RunState]:
-        deltas, new = functional.step(
-            xp, self.plan, self.aligned(grads), params, old, scale=scale, clipped_norm=clipped_norm
-        )
+        deltas, new = self.step(grads, params, old, scale, clipped_norm)
         if self.may_warn:
             warn = functools.partial(jax.debug.callback, self.warn, new.tally, old.tally)
             xp.cond(new.tally.alarming(old.tally), warn, lambda: None)
         return {index: params[index] + deltas[index] for index in self.moved(grads)}, new
+
+
+class Learner(_learner.Learner):
+    xp = xp
+
+    def __call__(self, batch: Batch) -> tuple[Array, Array]:
+        if self.per_replica and replicas() > 1:
+            raise ValueError(
+                "Clip(per_replica=True) cannot be honoured under keras.distribution, where the "
+                "gradients arrive already reduced"
+            )
+        batch = _learner.as_tensors(batch)
+        self.build(batch)
+        variables = self._variables()
+        values, loss, norm = self._compiled([variable.value for variable in variables], batch)
+        for variable, value in zip(variables, values, strict=True):
+            variable.assign(value)
+        return loss, norm
+
+    @functools.cached_property
+    def _compiled(self) -> Callable[[list[Array], Batch], tuple[list[Array], Array, Array]]:
+        return jax.jit(self._step)
+
+    def _variables(self) -> list[Variable]:
+        return [*self.model.trainable_variables, *self._others(), *self.optimizer.variables]
+
+    def _others(self) -> list[Variable]:
+        """What a forward pass may change: moving statistics, seeds and metrics."""
+        return [*self.model.non_trainable_variables, *self.model.metrics_variables]
+
+    def _step(self, values: list[Array], batch: Batch) -> tuple[list[Array], Array, Array]:
+        variables, trainable = self._variables(), self.model.trainable_variables
+        with keras.StatelessScope(list(zip(variables, values, strict=True))):
+            loss, norm, grads = self.measure(batch)
+            others = [variable.value for variable in self._others()]
+        state = values[len(trainable) + len(others) :]
+        with self.taking_reduced(norm):
+            params, state = self.optimizer.stateless_apply(state, grads, values[: len(trainable)])
+        return [*params, *others, *state], loss, norm
+
+    def differentiate(self, batch: Batch, scale: Array) -> tuple[Array, Sequence[Array]]:
+        trainable, others = self.model.trainable_variables, self._others()
+        batch = jax.tree.map(_sharded, batch)
+
+        def scaled(params: list[Array]) -> tuple[Array, tuple[Array, list[Array]]]:
+            mapping = [*zip(trainable, params, strict=True), *((v, v.value) for v in others)]
+            with keras.StatelessScope(mapping, collect_losses=True):
+                loss = self.loss(batch)
+                return loss * scale, (loss, [variable.value for variable in others])
+
+        grads, (loss, values) = jax.grad(scaled, has_aux=True)([v.value for v in trainable])
+        for variable, value in zip(others, values, strict=True):
+            variable.assign(value)
+        return loss, grads
+
+    def after(self, earlier: Measured, batch: Batch) -> Batch:
+        return jax.lax.optimization_barrier((earlier, batch))[1]
+
+
+def _sharded(x: Array) -> Array:
+    distribution = keras.distribution.distribution()
+    if distribution is None or not x.ndim:
+        return x
+    return jax.lax.with_sharding_constraint(x, distribution.get_data_layout(x.shape).backend_layout)

@@ -1,0 +1,27 @@
+"""Keras on TensorFlow."""
+
+from talweg.keras._backends.tensorflow.context import (
+    all_sum,
+    as_gradient,
+    building,
+    capacity,
+    real,
+    replicas,
+    restore,
+)
+from talweg.keras._backends.tensorflow.learner import Learner
+from talweg.keras._backends.tensorflow.run import Run
+from talweg.ops.tensorflow import xp
+
+__all__ = [
+    "Learner",
+    "Run",
+    "all_sum",
+    "as_gradient",
+    "building",
+    "capacity",
+    "real",
+    "replicas",
+    "restore",
+    "xp",
+]

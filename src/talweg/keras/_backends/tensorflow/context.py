@@ -1,0 +1,68 @@
+"""Variables and replicas under `tf.distribute`."""
+
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from talweg.engine import memory
+from talweg.keras._backends.tensorflow import slices
+from talweg.keras._parameters import Variable
+from talweg.ops import Array
+
+
+def real() -> str:
+    return "float64"
+
+
+def capacity() -> float:
+    """TensorFlow does not tell how much memory a GPU has, so this is the host's."""
+    return memory.host_memory()
+
+
+def replicas() -> int:
+    return tf.distribute.get_strategy().num_replicas_in_sync
+
+
+def building(optimizer: Any, variables: Sequence[Variable]) -> AbstractContextManager[Any]:
+    """The scope in which the optimiser was made, which must be that of the variables."""
+    strategy = optimizer._distribution_strategy
+    for variable in map(native, variables):
+        if not strategy.extended.variable_created_in_scope(variable):
+            raise ValueError(
+                f"{variable.name} and the optimiser were not made in the same strategy.scope()"
+            )
+    return scope(strategy)
+
+
+def restore(variable: Variable, array: Array) -> None:
+    """Assign at once and on all replicas, even from a graph or from one replica."""
+    with tf.initscope():
+        for copy in getattr(variable.value, "values", [variable.value]):
+            copy.assign(tf.cast(array, copy.dtype))
+
+
+def all_sum(values: Any) -> Any:
+    """A nest of this replica's tensors, summed over all replicas."""
+    context = tf.distribute.get_replica_context()
+    if context is None or context.num_replicas_in_sync == 1:
+        return values
+    return context.all_reduce(tf.distribute.ReduceOp.SUM, values)
+
+
+def as_gradient(grad: Any, variable: Variable) -> Array:
+    return grad if slices.is_sparse(grad) else tf.convert_to_tensor(grad, dtype_hint=variable.dtype)
+
+
+def native(variable: Variable) -> tf.Variable:
+    return variable.value if isinstance(variable, keras.Variable) else variable
+
+
+def scope(strategy: Any) -> AbstractContextManager[Any]:
+    return nullcontext() if strategy is tf.distribute.get_strategy() else strategy.scope()
+
+
+def in_xla() -> bool:
+    return tf.__internal__.get_enclosing_xla_context() is not None

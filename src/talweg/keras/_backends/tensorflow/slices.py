@@ -1,0 +1,37 @@
+"""Arithmetic on gradients that may be `tf.IndexedSlices`."""
+
+from collections.abc import Sequence
+
+import tensorflow as tf
+
+from talweg.ops import Array, work_dtype
+from talweg.ops.tensorflow import xp
+
+
+def is_sparse(grad: Array) -> bool:
+    return isinstance(grad, tf.IndexedSlices)
+
+
+def dense(grad: Array, shape: Sequence[int]) -> Array:
+    if is_sparse(grad):
+        grad = tf.math.unsorted_segment_sum(_wide(grad.values), grad.indices, shape[0])
+    return tf.ensure_shape(grad, shape)
+
+
+def coalesced(grad: tf.IndexedSlices) -> tf.IndexedSlices:
+    """With each row once."""
+    rows, places = tf.unique(grad.indices)
+    sums = tf.math.unsorted_segment_sum(_wide(grad.values), places, tf.size(rows))
+    return tf.IndexedSlices(sums, rows, grad.dense_shape)
+
+
+def add(a: Array, b: Array) -> Array:
+    if not (is_sparse(a) and is_sparse(b)):
+        return tf.convert_to_tensor(a) + tf.convert_to_tensor(b)
+    values, rows = tf.concat([a.values, b.values], 0), tf.concat([a.indices, b.indices], 0)
+    return tf.IndexedSlices(values, rows, a.dense_shape)
+
+
+def _wide(values: Array) -> Array:
+    """Repeated rows are summed in float32 or wider."""
+    return xp.astype(values, work_dtype(xp.dtype(values)))
