@@ -6,7 +6,7 @@ from typing import ClassVar, Literal
 from talweg._config import NonNegative
 from talweg.layout import Shape
 from talweg.ops import Array, Ops
-from talweg.rules.base import Rule, Scalars, Slot, State, average, decay_scalars
+from talweg.rules.base import Rule, Scalars, Slot, State, average, decay_scalars, with_l2
 from talweg.schedules.base import Beta, Rate
 
 
@@ -47,7 +47,7 @@ class Adam(Rule):
     def update(
         self, xp: Ops, grad: Array, param: Array, state: State, c: Scalars
     ) -> tuple[Array, State]:
-        grad = grad + c.l2 * param
+        grad = with_l2(grad, param, c)
         m = average(state["m"], grad, c.beta1)
         v = average(state["v"], grad * grad, c.beta2)
         return -c.rate * m / (xp.sqrt(v) + c.eps) - c.shrink * param, {"m": m, "v": v}

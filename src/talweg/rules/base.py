@@ -111,3 +111,8 @@ def decay_scalars(c: Scalars, decoupled: bool) -> dict[str, Array]:
     if decoupled:
         return {"l2": 0.0, "shrink": c.lr * c.weight_decay}
     return {"l2": c.weight_decay, "shrink": 0.0}
+
+
+def with_l2(grad: Array, param: Array, c: Scalars) -> Array:
+    """g + λθ. XLA cannot drop 0·θ, and would read θ again for each slot."""
+    return grad if is_zero(c.l2) else grad + c.l2 * param

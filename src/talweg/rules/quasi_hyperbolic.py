@@ -7,7 +7,7 @@ from typing import Self
 from talweg._config import NonNegative
 from talweg.layout import Shape
 from talweg.ops import Array, Ops
-from talweg.rules.base import Rule, Scalars, Slot, State, average, decay_scalars
+from talweg.rules.base import Rule, Scalars, Slot, State, average, decay_scalars, with_l2
 from talweg.schedules.base import Beta, Rate, Schedule, Share
 
 
@@ -36,7 +36,7 @@ class QHM(Rule):
     def update(
         self, xp: Ops, grad: Array, param: Array, state: State, c: Scalars
     ) -> tuple[Array, State]:
-        grad = grad + c.l2 * param
+        grad = with_l2(grad, param, c)
         m = average(state["m"], grad, c.beta)
         return -c.lr * average(m, grad, c.nu) - c.shrink * param, {"m": m}
 
@@ -128,7 +128,7 @@ class QHAdam(Rule):
     def update(
         self, xp: Ops, grad: Array, param: Array, state: State, c: Scalars
     ) -> tuple[Array, State]:
-        grad = grad + c.l2 * param
+        grad = with_l2(grad, param, c)
         square = grad * grad
         m = average(grad, state["m"], c.new1)
         v = average(square, state["v"], c.new2)

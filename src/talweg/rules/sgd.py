@@ -4,7 +4,7 @@ from dataclasses import KW_ONLY, dataclass
 
 from talweg.layout import Shape
 from talweg.ops import Array, Ops
-from talweg.rules.base import Rule, Scalars, Slot, State, decay_scalars, is_zero
+from talweg.rules.base import Rule, Scalars, Slot, State, decay_scalars, is_zero, with_l2
 from talweg.schedules.base import Beta, Rate
 
 
@@ -39,7 +39,7 @@ class SGD(Rule):
     def update(
         self, xp: Ops, grad: Array, param: Array, state: State, c: Scalars
     ) -> tuple[Array, State]:
-        direction = c.inner * (grad + c.l2 * param)
+        direction = c.inner * with_l2(grad, param, c)
         if "m" in state:
             state = {"m": c.momentum * state["m"] + direction}
             direction = direction + c.momentum * state["m"] if self.nesterov else state["m"]
