@@ -61,6 +61,11 @@ def test_text_is_the_same_however_it_was_saved(content, tmp_path):
     assert torch.equal(first_batch(text(folder)), expected)
 
 
+def test_a_stray_nul_does_not_keep_a_text_out_of_its_folder(tmp_path):
+    (tmp_path / "export.txt").write_bytes(b"\0" + PROSE.encode())
+    assert text(tmp_path).files == (tmp_path / "export.txt",)
+
+
 def test_the_smallest_text_and_a_binary_file_still_give_batches(tmp_path):
     (tmp_path / "bytes").write_bytes(bytes(range(256)) * 5)
     with pytest.warns(UserWarning, match="does not look like text"):

@@ -1,6 +1,7 @@
 """`talweg show`."""
 
 from collections.abc import Iterator, Mapping
+from dataclasses import fields
 from pathlib import Path
 from typing import Annotated
 
@@ -8,7 +9,7 @@ import numpy as np
 import yaml
 from typer import Argument, Option
 
-from talweg._config import Config, hints
+from talweg._config import Config
 from talweg._extras import needs
 from talweg.cli.outputs import PICTURE_SUFFIXES, Outputs
 from talweg.recipe import Recipe, load
@@ -71,7 +72,7 @@ def _schedules(setting: object, name: str = "") -> Iterator[tuple[str, Schedule]
     if isinstance(setting, Schedule):
         yield name, setting
     elif isinstance(setting, Config):
-        for key in hints(type(setting)):
+        for key in (field.name for field in fields(setting)):
             yield from _schedules(getattr(setting, key), f"{name}.{key}".lstrip("."))
     elif isinstance(setting, tuple | Mapping):
         for index, item in setting.items() if isinstance(setting, Mapping) else enumerate(setting):

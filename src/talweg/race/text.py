@@ -15,6 +15,7 @@ from talweg.race.workload import Workload, files_in
 _PAGE_BYTES = 2048
 _SNIFF_BYTES = 8192
 _HOLD_OUT_EVERY = 10
+_CONTROL = bytes(byte for byte in range(32) if byte not in b"\t\n\f\x1b")
 # The marks of UTF-32 come first, since one of them starts with a mark of UTF-16.
 _MARKS = {
     "utf-32": (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE),
@@ -96,4 +97,6 @@ def _content(file: Path, limit: int = -1) -> bytes:
 
 
 def _is_text(content: bytes | bytearray) -> bool:
-    return b"\0" not in content[:_SNIFF_BYTES]
+    """Text may hold a stray control character, where a tenth of compressed data is such."""
+    start = content[:_SNIFF_BYTES]
+    return len(start.translate(None, delete=_CONTROL)) >= 0.98 * len(start)
