@@ -1,5 +1,6 @@
 """Parameters on a mesh under `jit`: where their state lies, and who refreshes which block."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -33,14 +34,23 @@ def allocate(blank: Blank, params: Sequence[Array]) -> Array:
 
 def in_place(function: Callable[..., PyTree], like: PyTree, *args: Any) -> PyTree:
     """`function(*args)`, sharded as `like`. In between, the compiler moves what it needs to."""
-    mesh = mesh_of(like)
+    mesh = mesh_of(args)
     if mesh is None:
         return function(*args)
     if not mesh.explicit_axes:
         return jax.tree.map(lambda new, old: shard_alike(new, old)[0], function(*args), like)
     specs = jax.tree.map(lambda x: jax.typeof(x).sharding.spec, like)
-    with jax.sharding.use_abstract_mesh(mesh):
-        return jax.sharding.auto_axes(function, axes=mesh.explicit_axes, out_sharding=specs)(*args)
+    return _automatic(function, mesh, specs, *args)
+
+
+def rows(x: Array, start: Array, count: int) -> Array:
+    """x[start : start + count], on the same devices as x if they divide it."""
+    cut, mesh = functools.partial(jax.lax.dynamic_slice_in_dim, slice_size=count), mesh_of(x)
+    if mesh is None or not mesh.explicit_axes:
+        return cut(x, start)
+    first, *others = jax.typeof(x).sharding.spec
+    divides = count % _size(mesh, jax.tree.leaves(first)) == 0
+    return _automatic(cut, mesh, PartitionSpec(first if divides else None, *others), x, start)
 
 
 def divide(refresh: Refresh) -> Refresh:
@@ -59,6 +69,12 @@ def divide(refresh: Refresh) -> Refresh:
         return jax.tree.map(lambda x: x[:blocks], run(state))
 
     return divided
+
+
+def _automatic(function: Callable[..., Any], mesh: AbstractMesh, specs: Any, *args: Any) -> Any:
+    """Explicit axes would have every reshape and product spell out its sharding."""
+    with jax.sharding.use_abstract_mesh(mesh):
+        return jax.sharding.auto_axes(function, axes=mesh.explicit_axes, out_sharding=specs)(*args)
 
 
 def _like(param: Array, blank: Blank) -> Array:

@@ -32,6 +32,20 @@ def is_reduced(grads: Sequence[Array], axis_name: AxisName) -> bool:
     return bool(tracked) and not tracked <= varying(grads)
 
 
+def check_loss(loss: Array, params: PyTree, axis_name: AxisName) -> None:
+    """Raise where the types show that the gradient would be off by the number of replicas."""
+    if summed := varying(loss) - varying(params):
+        raise ValueError(
+            f"the loss varies along {sorted(summed)}, so shard_map would sum the replicas' "
+            "gradients; give train_step that axis_name"
+        )
+    if not _tracked(axis_name) <= varying(loss):
+        raise ValueError(
+            f"the loss is already reduced over {axis_name!r}; loss_fn should return this "
+            "replica's own, which the step averages"
+        )
+
+
 def mean(tree: PyTree, share: Array, axis_name: AxisName) -> PyTree:
     """The average over replicas, in float32 or wider, where this one has that `share` of it."""
     if axis_name is None:

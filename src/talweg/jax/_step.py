@@ -16,7 +16,7 @@ from talweg.jax import _mesh, _replicas
 from talweg.jax._settings import Settings
 from talweg.jax._tree import Leaves, PyTree
 from talweg.ops import Array
-from talweg.ops.jax import vary, varying, xp
+from talweg.ops.jax import xp
 from talweg.rules.base import Preconditioner
 
 
@@ -128,14 +128,16 @@ def _announced(tally: Tally, before: Tally) -> Tally:
     callback is none, and is kept by having the count pass through it.
     """
 
-    def warn(tally: Tally, before: Tally) -> Array:
-        tally.warn(before)
+    def warn(tally: Tally, before: Tally, replica: Array) -> Array:
+        if replica == 0:
+            tally.warn(before)
         return tally.skipped
 
     def visit() -> Array:
         result = jax.ShapeDtypeStruct((), tally.skipped.dtype)
-        count = jax.pure_callback(warn, result, *plain, vmap_method="sequential")
-        return vary(count, varying(tally.skipped))
+        axes = jax.sharding.get_abstract_mesh().manual_axes
+        replica = jax.lax.axis_index(axes) if axes else 0
+        return jax.pure_callback(warn, result, *plain, replica, vmap_method="sequential")
 
     plain = jax.lax.stop_gradient((tally, before))
     return tally._replace(skipped=xp.cond(tally.alarming(before), visit, lambda: tally.skipped))

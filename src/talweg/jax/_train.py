@@ -57,7 +57,7 @@ def train_step(
     """
     if isinstance(optimizer, Recipe | Rule):
         optimizer = make_optimizer(optimizer)
-    if not hasattr(optimizer, "update"):
+    if not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
         raise TypeError(f"expected a recipe, a rule or an optax transformation, got {optimizer!r}")
     micro_batches = convert(micro_batches, Size, "micro_batches")
     settings = optimizer.settings if isinstance(optimizer, Optimizer) else None
@@ -71,7 +71,9 @@ def train_step(
         mine = _replicas.own(params, axis_name)
 
         def measure(batch: PyTree) -> _Measured:
-            return _Measured(*differentiate(mine, batch), (count or _length)(batch))
+            value, grads = differentiate(mine, batch)
+            _replicas.check_loss(value[0] if has_aux else value, mine, axis_name)
+            return _Measured(value, grads, (count or _length)(batch))
 
         local = _accumulate(measure, batch, micro_batches)
         local, share = _weigh(local, axis_name)
@@ -114,11 +116,20 @@ def _apply(
 def _check_unreduced(settings: Settings, params: PyTree, batch: PyTree) -> None:
     """Without an axis name, clipping by replica is possible only where there is one replica."""
     clip = settings.recipe.clip
-    if clip and clip.per_replica and settings.axis_name is None:
-        if jax.sharding.get_abstract_mesh().manual_axes:
-            raise _replicas.already_reduced("the step was given no axis_name")
-        if _mesh.mesh_of((params, batch)):
-            raise _replicas.already_reduced("under jit on a mesh they arrive already reduced")
+    if not (clip and clip.per_replica) or settings.axis_name is not None:
+        return
+    if jax.sharding.get_abstract_mesh().manual_axes:
+        raise _replicas.already_reduced("the step was given no axis_name")
+    error = _replicas.already_reduced("under jit on a mesh the gradients arrive already reduced")
+    if _mesh.mesh_of((params, batch)):
+        raise error
+
+    def refuse_if_sharded(sharding: jax.sharding.Sharding) -> None:
+        if not sharding.is_fully_replicated:
+            raise error
+
+    if jax.device_count() > 1:  # only the compiler knows of an outer jit's in_shardings
+        jax.debug.inspect_array_sharding(batch, callback=refuse_if_sharded)
 
 
 def _weigh(local: _Measured, axis_name: AxisName) -> tuple[_Measured, Array]:
@@ -138,9 +149,13 @@ def _accumulate(measure: Callable[[PyTree], _Measured], batch: PyTree, parts: in
     """The mean over micro-batches. Their sizes differ by at most one, so two loops serve."""
     if parts == 1:
         return measure(batch)
-    size, longer = divmod(_length(batch), parts)
-    if not size + longer:
-        raise ValueError("the batch is empty")
+    lengths = sorted({len(x) for x in jax.tree.leaves(batch) if x.ndim})
+    if len(lengths) != 1 or lengths == [0]:
+        raise ValueError(
+            "micro_batches cuts a batch along the first axis of its arrays, which must have one "
+            f"length above 0; got {lengths}"
+        )
+    size, longer = divmod(lengths[0], parts)
     loops = [(0, longer, size + 1), (longer * (size + 1), parts - longer, size)]
     sums = [_sum(measure, batch, *loop) for loop in loops if loop[1] and loop[2]]
     total = functools.reduce(optax.tree.add, sums)
@@ -161,7 +176,7 @@ def _sum(
         return _Measured(value, grads, xp.real(part.count))
 
     def cut(x: Array, index: Array) -> Array:
-        return jax.lax.dynamic_slice_in_dim(x, start + index * size, size) if x.ndim else x
+        return _mesh.rows(x, start + index * size, size) if x.ndim else x
 
     indices = jnp.arange(parts)
     zeros = jax.tree.map(jnp.zeros_like, term(indices[0]))

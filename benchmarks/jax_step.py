@@ -1,0 +1,80 @@
+"""talweg's step in JAX beside optax's, under jit; and Shampoo's compile time against depth."""
+
+import time
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import shapes
+from timing import at_most, interleave, show
+
+import talweg as tw
+
+
+def arrays(named: shapes.Shapes, seed: int) -> dict[str, jax.Array]:
+    rng = np.random.default_rng(seed)
+    return {name: jnp.asarray(rng.standard_normal(s, "float32")) for name, s in named.items()}
+
+
+def jitted(optimizer: optax.GradientTransformation) -> jax.stages.Wrapped:
+    def step(params, state, grads):
+        updates, state = optimizer.update(grads, state, params)
+        return optax.apply_updates(params, updates), state
+
+    return jax.jit(step, donate_argnums=(0, 1))
+
+
+def stepper(optimizer: optax.GradientTransformation, named: shapes.Shapes) -> Callable[[], None]:
+    params, grads = arrays(named, 0), arrays(named, 1)
+    step, run = jitted(optimizer), [params, optimizer.init(params)]
+
+    def call() -> None:
+        run[:] = step(*run, grads)
+        next(iter(run[0].values())).block_until_ready()
+
+    return call
+
+
+def adamw() -> None:
+    rows = []
+    for title, named in shapes.SETS.items():
+        contestants = {
+            "optax": optax.adamw(1e-3, weight_decay=0.01),
+            "talweg": tw.jax.optimizer(tw.AdamW(1e-3, weight_decay=0.01)),
+        }
+        steppers = {name: stepper(optimizer, named) for name, optimizer in contestants.items()}
+        ms = interleave(steppers, rounds=25, calls=1 if named is shapes.LARGE else 5)
+        rows.append([title, *ms.values(), at_most(ms["talweg"] / ms["optax"], 1.05)])
+    show("AdamW under jit, ms per step", ["parameters", "optax", "talweg", "ratio"], rows)
+
+
+def guard() -> None:
+    """What the guard and its warning cost, on the set where a fixed cost shows most."""
+    recipe, clip = tw.Recipe(tw.AdamW(), clip=tw.Clip(1.0)), optax.clip_by_global_norm(1.0)
+    contestants = {
+        "optax, clip": optax.chain(clip, optax.adamw(1e-3, weight_decay=0.01)),
+        "talweg, clip and guard, warn=False": tw.jax.optimizer(recipe, warn=False),
+        "talweg, clip and guard": tw.jax.optimizer(recipe),
+    }
+    named = shapes.SETS["1M in 52"]
+    ms = interleave({k: stepper(x, named) for k, x in contestants.items()}, rounds=40, calls=5)
+    show("Clipped AdamW on 1M in 52", ["optimiser", "ms per step"], ms.items())
+
+
+def compile_time() -> None:
+    rows = []
+    for layers in (2, 8, 32):
+        params, optimizer = arrays(shapes.matrices(64, layers), 0), tw.jax.optimizer(tw.Shampoo())
+        state, start = optimizer.init(params), time.perf_counter()
+        jitted(optimizer).lower(params, state, params).compile()
+        rows.append([layers, len(params), time.perf_counter() - start])
+    show("Shampoo on four shapes of matrix", ["layers", "tensors", "seconds to compile"], rows)
+
+
+if __name__ == "__main__":
+    print(f"JAX {jax.__version__} on {jax.devices()[0].device_kind}")
+    adamw()
+    guard()
+    compile_time()
