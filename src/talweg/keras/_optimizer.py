@@ -16,8 +16,8 @@ from talweg.engine.functional import Blank, blank_state
 from talweg.engine.plan import Plan
 from talweg.engine.tally import Tally
 from talweg.keras._backends import backend
-from talweg.keras._parameters import Variable, describe_all, is_trained
-from talweg.keras._run import Grads, Jit, Run
+from talweg.keras._parameters import Variable, describe_all, is_trained, path
+from talweg.keras._run import Jit, Run
 from talweg.keras._saving import HEAD, Saved
 from talweg.ops import Array, host
 from talweg.recipe.recipe import FORMAT_VERSION, Recipe, as_recipe
@@ -183,30 +183,43 @@ class Optimizer(keras.optimizers.Optimizer):
 
     # The step. These are private hooks of Keras, and tests/test_keras_hooks.py watches them.
 
+    def _filter_empty_gradients(
+        self, grads: Sequence[Any], variables: Sequence[Variable]
+    ) -> tuple[list[Array], list[Variable]]:
+        """The first thing that `apply` does, and so the place to check what it was given."""
+        grads, variables = super()._filter_empty_gradients(grads, variables)
+        grads = [backend.as_gradient(*pair) for pair in zip(grads, variables, strict=True)]
+        for grad, variable in zip(grads, variables, strict=True):
+            _check_shape(variable, grad.shape, "gradient")
+        return grads, variables
+
+    def _backend_apply_gradients(
+        self, grads: Sequence[Array], variables: Sequence[Variable]
+    ) -> None:
+        """Reduce before anything else: Keras accumulates in a branch, where replicas cannot meet."""
+        if self._reduced is None:
+            if self.recipe.clip and self.recipe.clip.per_replica and backend.replicas() > 1:
+                raise ValueError(
+                    "Clip(per_replica=True) needs each replica's own gradient, which an optimiser "
+                    "is not given: use talweg.keras.train_step"
+                )
+            grads = backend.all_sum(list(grads))
+        super()._backend_apply_gradients(grads, variables)
+
+    def _backend_increment_gradient_accumulators(
+        self, grads: Sequence[Array], sums: Sequence[Variable]
+    ) -> None:
+        for grad, total in zip(grads, sums, strict=True):
+            total.assign(total.value + grad)
+
     def _backend_update_step(
         self, grads: Sequence[Array], variables: Sequence[Variable], learning_rate: Array
     ) -> None:
-        run = self._built_run()
-        by_entry = self._by_entry(run, grads, variables)
-        if self._reduced is not None:
-            run.apply(by_entry, self._reduced.clipped_norm)
-            return
-        if self.recipe.clip and self.recipe.clip.per_replica and backend.replicas() > 1:
-            raise ValueError(
-                "Clip(per_replica=True) needs each replica's own gradient, which an optimiser is "
-                "not given: use talweg.keras.train_step"
-            )
-        run.apply(backend.all_sum(by_entry), None)
-
-    def _by_entry(self, run: Run, grads: Sequence[Array], variables: Sequence[Variable]) -> Grads:
         """A variable that is listed twice, as a tied one may be, is updated once."""
-        index = {self._var_key(param): i for i, param in enumerate(run.params)}
-        found = {}
-        for grad, variable in zip(grads, variables, strict=True):
-            i = index[self._var_key(variable)]
-            found[i] = backend.as_gradient(grad, variable)
-            _check_shape(run.plan.entries[i].name, tuple(variable.shape), found[i].shape)
-        return found
+        run = self._built_run()
+        entries = {self._var_key(param): index for index, param in enumerate(run.params)}
+        by_entry = {entries[self._var_key(v)]: x for x, v in zip(grads, variables, strict=True)}
+        run.apply(by_entry, None if self._reduced is None else self._reduced.clipped_norm)
 
     @contextmanager
     def _taking_reduced(self, clipped_norm: Array) -> Iterator[None]:
@@ -295,7 +308,7 @@ def _restore(variables: Sequence[Variable], arrays: Sequence[np.ndarray]) -> Non
     if len(variables) != len(arrays):
         raise ValueError(f"the saved state has {len(arrays)} arrays for {len(variables)} variables")
     for variable, array in zip(variables, arrays, strict=True):
-        _check_shape(variable.name, tuple(variable.shape), array.shape, "saved state")
+        _check_shape(variable, array.shape, "saved state")
     for variable, array in zip(variables, arrays, strict=True):
         backend.restore(variable, array)
 
@@ -316,8 +329,8 @@ def _check_arguments(recipe: Recipe, jit_compile: Jit, options: dict[str, Any]) 
         )
 
 
-def _check_shape(name: str, shape: tuple[int, ...], given: Any, what: str = "gradient") -> None:
+def _check_shape(variable: Variable, given: Any, what: str) -> None:
     """`given` may be one of TensorFlow's partly unknown shapes."""
-    known = getattr(given, "is_compatible_with", lambda shape: tuple(given) == shape)
-    if not known(shape):
-        raise ValueError(f"{name} has shape {shape}, and its {what} has shape {tuple(given)}")
+    shape = tuple(variable.shape)
+    if not getattr(given, "is_compatible_with", lambda shape: tuple(given) == shape)(shape):
+        raise ValueError(f"{path(variable)} has shape {shape}, but its {what} has {tuple(given)}")

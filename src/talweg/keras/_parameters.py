@@ -28,24 +28,27 @@ def describe_all(
     """Each is named by its path. A repeated path becomes "path#2", and still answers to "path"."""
     parameters, seen = [], Counter[str]()
     for parameter in complete([_describe(variable) for variable in variables], layouts):
-        path = parameter.name
-        seen[path] += 1
-        names = (f"{path}#{seen[path]}", path) if seen[path] > 1 else (path,)
+        name = parameter.name
+        seen[name] += 1
+        names = (f"{name}#{seen[name]}", name) if seen[name] > 1 else (name,)
         parameters.append(replace(parameter, names=names))
     return parameters
 
 
+def path(variable: Variable) -> str:
+    return variable.path if isinstance(variable, keras.Variable) else variable.name.split(":")[0]
+
+
 def _describe(variable: Variable) -> Parameter:
-    path = variable.path if isinstance(variable, keras.Variable) else variable.name.split(":")[0]
     dtype = keras.backend.standardize_dtype(variable.dtype)
-    axes = _convolution_axes(path, len(variable.shape))
-    return describe([path], variable.shape, dtype, channels_last=True, axes=axes)
+    axes = _convolution_axes(path(variable), len(variable.shape))
+    return describe([path(variable)], variable.shape, dtype, channels_last=True, axes=axes)
 
 
-def _convolution_axes(path: str, rank: int) -> str | None:
+def _convolution_axes(name: str, rank: int) -> str | None:
     """The axes of the kernels that are not (..., in, out), where the path gives them away."""
-    if rank > 2 and _DEPTHWISE.search(path):
+    if rank > 2 and _DEPTHWISE.search(name):
         return "k" * (rank - 2) + "oo"  # (..., channels, multiplier): each output has one input
-    if rank > 2 and _TRANSPOSED.search(path):
+    if rank > 2 and _TRANSPOSED.search(name):
         return "k" * (rank - 2) + "oi"
     return None

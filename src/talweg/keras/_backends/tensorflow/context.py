@@ -39,25 +39,42 @@ def building(optimizer: Any, variables: Sequence[Variable]) -> AbstractContextMa
 
 def restore(variable: Variable, array: Array) -> None:
     """Assign at once and on all replicas, even from a graph or from one replica."""
-    with tf.initscope():
+    with tf.init_scope():
         for copy in getattr(variable.value, "values", [variable.value]):
             copy.assign(tf.cast(array, copy.dtype))
 
 
 def all_sum(values: Any) -> Any:
-    """A nest of this replica's tensors, summed over all replicas."""
-    context = tf.distribute.get_replica_context()
-    if context is None or context.num_replicas_in_sync == 1:
+    """A nest of this replica's tensors, summed over all replicas in one batch for each type."""
+    if replicas() == 1:
         return values
-    return context.all_reduce(tf.distribute.ReduceOp.SUM, values)
+    context = tf.distribute.get_replica_context()
+    if context is None:
+        raise ValueError("under a strategy, gradients are applied inside strategy.run")
+    flat = tf.nest.flatten(values)
+    for dtype in dict.fromkeys(x.dtype for x in flat):
+        batch = {i: x for i, x in enumerate(flat) if x.dtype == dtype}
+        for i, total in context.all_reduce(tf.distribute.ReduceOp.SUM, batch).items():
+            flat[i] = total
+    return tf.nest.pack_sequence_as(values, flat)
 
 
 def as_gradient(grad: Any, variable: Variable) -> Array:
-    return grad if slices.is_sparse(grad) else tf.convert_to_tensor(grad, dtype_hint=variable.dtype)
+    if slices.is_sparse(grad):
+        return slices.Divisible(grad.values, grad.indices, grad.dense_shape)
+    return tf.convert_to_tensor(grad, dtype_hint=variable.dtype)
 
 
 def native(variable: Variable) -> tf.Variable:
     return variable.value if isinstance(variable, keras.Variable) else variable
+
+
+def local(variable: Variable) -> tf.Variable:
+    """What one replica may assign to by itself: its own copy, if assignments are aggregated."""
+    variable = native(variable)
+    if hasattr(variable, "values") and variable.aggregation != tf.VariableAggregation.NONE:
+        return next(copy for copy in variable.values if copy.device == variable.device)
+    return variable
 
 
 def scope(strategy: Any) -> AbstractContextManager[Any]:

@@ -13,7 +13,7 @@ from talweg.engine.plan import Plan
 from talweg.engine.tally import Tally
 from talweg.keras import _run
 from talweg.keras._backends.tensorflow import slices
-from talweg.keras._backends.tensorflow.context import in_xla, native
+from talweg.keras._backends.tensorflow.context import in_xla, local, native
 from talweg.keras._parameters import Variable
 from talweg.keras._run import Grads
 from talweg.ops import Array
@@ -40,15 +40,6 @@ class Run(_run.Run):
         return "XLA; a graph on refresh steps" if self._refreshes_outside else "XLA"
 
     def apply(self, grads: Grads, clipped_norm: Array) -> None:
-        def on_each_device(strategy: Any, grads: Grads, norm: Array) -> None:
-            counter = self.state.tally.step.value
-            strategy.extended.update(counter, self._apply_here, args=(grads, norm), group=False)
-
-        tf.__internal__.distribute.interim.maybe_merge_call(
-            on_each_device, tf.distribute.get_strategy(), grads, clipped_norm
-        )
-
-    def _apply_here(self, counter: Variable, grads: Grads, clipped_norm: Array) -> None:
         lazy = self.plan.recipe.lazy and any(map(slices.is_sparse, grads.values()))
         if not lazy:  # outside XLA, which would compile anew for each number of rows
             grads = {i: slices.dense(x, self.params[i].shape) for i, x in grads.items()}
@@ -92,7 +83,7 @@ class Run(_run.Run):
         params, old = self.read()
         deltas, new = self.step(grads, params, old, self.scale(), clipped_norm, **options)
         for index in self.moved(grads):
-            native(self.params[index]).assign_add(deltas[index])
+            local(self.params[index]).assign_add(deltas[index])
         self.write(old, new)
 
     def _step_on_rows(self, grads: Grads, clipped_norm: Array) -> None:
@@ -128,7 +119,7 @@ class Run(_run.Run):
         layouts = [entry.parameter.layout for entry in pruned.values()]
         chosen = masks.choose(xp, prune, step, weights, layouts)
         for (index, entry), weight, mask in zip(pruned.items(), weights, chosen, strict=True):
-            self.params[index].assign(xp.where(mask, weight, 0.0))
+            local(self.params[index]).assign(xp.where(mask, weight, 0.0))
             self.state.masks[entry.name].assign(mask)
 
     @contextmanager
@@ -151,7 +142,7 @@ class _Rows:
     """Some rows of a variable, to be read and written as if they were a variable."""
 
     def __init__(self, variable: Variable, rows: Array) -> None:
-        self._variable, self._rows = native(variable), rows
+        self._variable, self._rows = local(variable), rows
 
     def __tf_tensor__(self, dtype: Any = None, name: str | None = None) -> Array:
         return tf.gather(self._variable, self._rows)

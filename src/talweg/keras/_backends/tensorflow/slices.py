@@ -8,6 +8,13 @@ from talweg.ops import Array, work_dtype
 from talweg.ops.tensorflow import xp
 
 
+class Divisible(tf.IndexedSlices):
+    """Keras divides each gradient by `loss_scale_factor`, which plain slices do not allow."""
+
+    def __truediv__(self, divisor: Array) -> tf.IndexedSlices:
+        return tf.IndexedSlices(self.values / divisor, self.indices, self.dense_shape)
+
+
 def is_sparse(grad: Array) -> bool:
     return isinstance(grad, tf.IndexedSlices)
 
