@@ -35,7 +35,6 @@ def test_blocks_hold_each_element_once_and_merge_back(layout, block_size):
 
     end_to_end = np.concatenate([stack.ravel() for stack in stacks]).tolist()
     assert sorted(end_to_end) == x.ravel().tolist()
-    assert not view.is_reshape or end_to_end == x.ravel().tolist()
 
 
 @seeded

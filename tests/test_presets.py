@@ -101,12 +101,12 @@ def data():
     ]
 
 
-def in_torch(make, params, grads):
-    values = {name: torch.tensor(x, dtype=torch.float32) for name, x in params.items()}
+def in_torch(make, params, grads, dtype=torch.float32):
+    values = {name: torch.tensor(x, dtype=dtype) for name, x in params.items()}
     optimizer = make(values.values())
     for grad in grads:
         for name, x in values.items():
-            x.grad = torch.tensor(grad[name], dtype=torch.float32)
+            x.grad = torch.tensor(grad[name], dtype=dtype)
         optimizer.step()
     return {name: x.double().numpy() for name, x in values.items()}
 
@@ -188,6 +188,12 @@ def test_a_preset_follows_its_library(name, case):
 @pytest.mark.parametrize("name", [name for name in PRESETS if "adafactor" in name])
 def test_adafactor_follows_its_library_in_every_frameworks_layout(name, path):
     check(path, name, 0)
+
+
+def test_torchs_adafactor_takes_its_eps_from_the_type():
+    expected = in_torch(torch.optim.Adafactor, *data(), torch.float64)
+    result = run("numpy", tw.preset("torch.adafactor"), *data(), "float64")
+    assert error(result, expected, data()[0]) < 1e-12
 
 
 def test_optaxs_rounding_of_its_default_b2_stays_within_1e_5():

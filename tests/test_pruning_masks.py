@@ -3,6 +3,7 @@
 import functools
 import itertools
 import math
+import tracemalloc
 
 import jax
 import numpy as np
@@ -128,6 +129,25 @@ def test_every_framework_picks_the_same_masks(framework, prune, kinds):
     for kind, step in itertools.product(kinds, range(9)):
         weights = [KINDS[kind](rng, shape).astype("float32") for shape in [(5, 20), (3, 4, 3, 2)]]
         check(chooser, prune, step, weights)
+
+
+@pytest.mark.parametrize("framework", [in_numpy, in_torch])
+@pytest.mark.parametrize(("prune", "kinds"), VARIANTS.values(), ids=VARIANTS)
+def test_cutting_large_weights_into_slabs_changes_no_mask(monkeypatch, framework, prune, kinds):
+    monkeypatch.setattr(masks, "_SLAB", 30)
+    test_every_framework_picks_the_same_masks(framework, prune, kinds)
+
+
+def test_global_ranking_holds_no_copy_of_the_model():
+    weights = [np.random.default_rng(0).random((4096, 2048), "float32")] * 2
+    tracemalloc.start()
+    try:
+        chosen = choose(Prune(0.75, scope="global"), False, 0, weights)
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert sum(map(np.count_nonzero, chosen)) == weights[0].size // 2
+    assert peak < 0.6 * sum(w.nbytes for w in weights)  # the masks themselves are a quarter
 
 
 def test_a_pattern_keeps_n_of_every_m_input_channels():

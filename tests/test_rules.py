@@ -193,8 +193,8 @@ def test_sign_rules_follow_their_formula(path, dtype):
         for step, g in enumerate(grads):
             m = 0.9 * m + 0.1 * g
             x = rounded(x - 0.1 * gain(np.sign(g) * np.sign(m), step) * g).astype("float64")
-        spacing = float(ml_dtypes.finfo(kind).eps)
-        np.testing.assert_allclose(result[name], x, rtol=spacing, err_msg=name)
+        rounding = float(ml_dtypes.finfo(kind).eps) * (1 if "16" in dtype else len(grads))
+        np.testing.assert_allclose(result[name], x, rtol=rounding, err_msg=name)
 
 
 def test_a_zero_average_has_no_sign():

@@ -12,6 +12,8 @@ from talweg.pruning.timing import due, kept
 
 __all__ = ["check", "choose", "due"]
 
+_SLAB = 1 << 20  # about how many weights of one tensor the host works on at a time
+
 
 def check(prune: Prune, name: str, layout: Layout) -> None:
     """Raise ValueError if the parameter cannot be pruned as asked."""
@@ -35,11 +37,25 @@ def choose(
     filled = [i for i in range(len(weights)) if i not in masks]
     with xp.wide_types():
         for group in [filled] if filled and prune.scope == "global" else [[i] for i in filled]:
-            ranked = _rank(
-                xp, prune, step, [weights[i] for i in group], [layouts[i] for i in group]
-            )
-            masks.update(zip(group, ranked, strict=True))
+            cut = {i: _slabs(xp, prune, weights[i], layouts[i]) for i in group}
+            slabs = [slab for i in group for slab in cut[i]]
+            ranked = iter(_rank(xp, prune, step, *zip(*slabs, strict=True)))
+            for i in group:
+                parts = [next(ranked) for _ in cut[i]]
+                masks[i] = xp.concat(parts, layouts[i].order[0]) if parts[1:] else parts[0]
     return [masks[i] for i in range(len(weights))]
+
+
+def _slabs(xp: Ops, prune: Prune, weight: Array, layout: Layout) -> list[tuple[Array, Layout]]:
+    """A large weight as views that follow one another in canonical order, to bound temporaries."""
+    if layout.size <= _SLAB or not xp.in_host_memory(weight):
+        return [(weight, layout)]
+    axis, unit = layout.order[0], prune.block[0] if prune.block else 1
+    length = layout.shape[axis]
+    rows = unit * max(_SLAB * length // (layout.size * unit), 1)
+    before = (slice(None),) * axis
+    views = (weight[(*before, slice(start, start + rows))] for start in range(0, length, rows))
+    return [(view, Layout(tuple(view.shape), layout.axes)) for view in views]
 
 
 def _rank(

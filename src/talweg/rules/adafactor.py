@@ -7,6 +7,7 @@ from typing import Literal
 
 from talweg._config import NonNegative, Positive, Size
 from talweg.layout import Layout, Shape, View
+from talweg.linalg.products import epsilon
 from talweg.ops import Array, Ops
 from talweg.rules.base import Rule, Scalars, Slot, State, average, is_zero
 from talweg.schedules import AdafactorPower
@@ -26,6 +27,7 @@ class Adafactor(Rule):
     `preset` sets them.
 
     Args:
+        eps: None for eps[0] stands for the machine epsilon of the state's type.
         factor: The two "largest" axes; the two "channels" axes, which are last in Keras; the two
             that are "trailing" in torch, which for a convolution are spatial; or None.
         relative_step: Δ takes min(lr, 1/√t) in place of lr.
@@ -40,7 +42,7 @@ class Adafactor(Rule):
     clip_threshold: Positive | None = 1.0
     parameter_scale: bool = True
     min_dim_to_factor: Size = 128
-    eps: tuple[Positive, NonNegative] = (1e-30, 1e-3)
+    eps: tuple[Positive | None, NonNegative] = (1e-30, 1e-3)
     weight_decay: Rate = 0.0
     _: KW_ONLY
     factor: Literal["largest", "channels", "trailing"] | None = "largest"
@@ -82,7 +84,7 @@ class Adafactor(Rule):
             decay=c.decay,
             beta1=c.beta1,
             threshold=1.0 if c.clip_threshold is None else c.clip_threshold,
-            eps=c.eps[0],
+            eps=0.0 if c.eps[0] is None else c.eps[0],
             least_scale=c.eps[1],
             shrink=shrink,
             shrunk=abs(1 - shrink) if self.shrink_by == "lr_first" else 1.0,
@@ -104,11 +106,13 @@ class Adafactor(Rule):
         return -delta - shrink * param, new
 
     def _normalise(self, xp: Ops, grad: Array, state: State, c: Scalars) -> tuple[Array, State]:
+        eps = epsilon(xp, grad) if self.eps[0] is None else c.eps
+
         def renewed(slot: str, square: Array) -> Array:
-            return average(state[slot], square if self.eps_floors else square + c.eps, c.decay)
+            return average(state[slot], square if self.eps_floors else square + eps, c.decay)
 
         def floored(x: Array) -> Array:
-            return xp.maximum(x, c.eps) if self.eps_floors else x
+            return xp.maximum(x, eps) if self.eps_floors else x
 
         square = grad * grad
         if "v" in state:

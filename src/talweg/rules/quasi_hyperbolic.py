@@ -54,7 +54,7 @@ class QHM(Rule):
 
     @classmethod
     def from_robust_momentum(cls, l: float, kappa: float, rho: float | None = None) -> Self:  # noqa: E741
-        """Robust momentum (Cyrus et al., 2018), for Lipschitz constant `l` and condition `kappa`."""
+        """Robust momentum (Cyrus et al., 2018): Lipschitz constant `l` and condition `kappa`."""
         if kappa <= 1:
             raise ValueError(f"QHM: kappa is a condition number and must be above 1, got {kappa}")
         rho = 1 - 1 / math.sqrt(kappa) if rho is None else rho

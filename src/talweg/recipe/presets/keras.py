@@ -1,4 +1,4 @@
-"""The optimisers of Keras 3, and the Transformer paper's recipe, which was written with its Adam."""
+"""The optimisers of Keras 3, and the Transformer paper's recipe, which uses its Adam."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -105,7 +105,7 @@ class KerasAdafactor(_KerasPreset):
 
 @dataclass(frozen=True, kw_only=True)
 class TransformerPaper(Preset):
-    """The Adam and the schedule of Vaswani et al. (2017), as TensorFlow's official model has them."""
+    """The Adam and the schedule of Vaswani et al. (2017), as in TensorFlow's own model."""
 
     name = "transformer"
 

@@ -67,7 +67,7 @@ class TorchSGD(Preset):
 
 @dataclass(frozen=True, kw_only=True)
 class TorchAdafactor(Preset):
-    """`torch.optim.Adafactor`. Where eps[0] is None it is float32's, whatever the weights' type."""
+    """`torch.optim.Adafactor`. For half-precision weights, the default eps[0] is float32's."""
 
     name = "torch.adafactor"
 
@@ -85,7 +85,7 @@ class TorchAdafactor(Preset):
             AdafactorPower(-self.beta2_decay),
             clip_threshold=self.d,
             min_dim_to_factor=1,
-            eps=(self.eps[0] or 2.0**-23, self.eps[1]),
+            eps=self.eps,
             weight_decay=self.weight_decay,
             factor="trailing",
             relative_step=True,

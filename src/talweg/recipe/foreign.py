@@ -1,0 +1,43 @@
+"""Reads the saved state of `torch.optim.Adam` and `AdamW`, so that a run can switch to talweg."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from talweg.rules import Adam, Rule
+
+_SLOTS = {"exp_avg": "m", "exp_avg_sq": "v"}
+_EXECUTION = ("foreach", "fused", "capturable", "differentiable")
+_REFUSED = ("amsgrad", "maximize")
+
+
+def settings(group: Mapping[str, Any], scheduled: bool) -> dict[str, Any]:
+    """What carries over from a saved group. A recipe that is `scheduled` replaces its scheduler."""
+    if "amsgrad" not in group:
+        raise ValueError(
+            "the state dict is not talweg's, nor that of torch.optim.Adam or AdamW; its groups "
+            f"have the keys {', '.join(sorted(group))}"
+        )
+    for key in _REFUSED:
+        if group.get(key):
+            raise ValueError(f"the saved optimiser has {key}=True, which talweg does not offer")
+    dropped = (*_EXECUTION, *_REFUSED, "decoupled_weight_decay")
+    kept = {key: value for key, value in group.items() if key not in dropped}
+    kept["weight_decay"] = float(kept["weight_decay"])
+    if scheduled:
+        kept["lr"] = kept.pop("initial_lr", kept["lr"])
+    return kept
+
+
+def slots(state: Mapping[str, Any]) -> dict[str, Any]:
+    return {_SLOTS.get(key, key): value for key, value in state.items()}
+
+
+def differences(group: Mapping[str, Any], rule: Rule) -> Iterator[str]:
+    """Why `rule` would not go on as the saved optimiser would have."""
+    if not isinstance(rule, Adam):
+        yield f"its rule was torch.optim's Adam or AdamW and is now {rule.name}"
+    elif (
+        group["weight_decay"]
+        and group.get("decoupled_weight_decay", rule.decoupled) != rule.decoupled
+    ):
+        yield f"its rule was {'adam' if rule.decoupled else 'adamw'} and is now {rule.name}"

@@ -1,0 +1,39 @@
+"""talweg's schedules, for any torch optimiser."""
+
+from typing import Any
+
+import torch
+from torch.optim.lr_scheduler import LRScheduler
+
+from talweg._config import WrongType
+from talweg.schedules import Schedule
+
+
+class Scheduler(LRScheduler):
+    """Sets each group's rate to its first value times `schedule(step)`. Step it after every update.
+
+    Like `LambdaLR` it saves its place and not its schedule, so a resumed run may take a longer one.
+    """
+
+    def __init__(
+        self, optimizer: torch.optim.Optimizer, schedule: Schedule, last_epoch: int = -1
+    ) -> None:
+        if not isinstance(schedule, Schedule):
+            raise WrongType(f"expected one of talweg.schedules, got {schedule!r}")
+        self.schedule = schedule
+        super().__init__(optimizer, last_epoch)
+
+    def get_lr(self) -> list[float | torch.Tensor]:
+        factor = self.schedule(self.last_epoch)
+        return [lr * factor for lr in self.base_lrs]
+
+    def state_dict(self) -> dict[str, Any]:
+        return {key: x for key, x in super().state_dict().items() if key != "schedule"}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Also puts the rates back, so it does not matter whether the optimiser is loaded first."""
+        saved, present = len(state_dict["base_lrs"]), len(self.optimizer.param_groups)
+        if saved != present:
+            raise ValueError(f"the state has {saved} parameter groups, the optimiser {present}")
+        super().load_state_dict(state_dict)
+        self._update_lr(self.last_epoch)
