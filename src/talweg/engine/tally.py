@@ -9,6 +9,9 @@ from talweg.ops import Array, Ops
 LONG_SKIP_STREAK = 20
 LONG_FAILURE_STREAK = 10
 
+# People check state for NaN, and so does `jax_debug_nans`. So a non-finite norm is stored as:.
+_NAN, _INF = -1.0, -2.0
+
 
 class Tally(NamedTuple):
     """Python numbers in torch, and arrays of shape () in a compiled step."""
@@ -19,7 +22,7 @@ class Tally(NamedTuple):
     root_failures: Array = 0
     failure_streak: Array = 0
     lr: Array = 0.0
-    grad_norm: Array = math.nan
+    grad_norm: Array = _NAN
 
     def after(
         self, xp: Ops, ok: Array, lr: Array, grad_norm: Array, refreshed: Array, failures: Array
@@ -27,6 +30,7 @@ class Tally(NamedTuple):
         """The tally once a step has been applied, or skipped if not `ok`."""
         zero = self.step * 0
         streak = xp.where(failures > 0, self.failure_streak + 1, zero)
+        grad_norm = xp.where(grad_norm == math.inf, _INF, grad_norm)
         return Tally(
             step=xp.where(ok, self.step + 1, self.step),
             skipped=xp.where(ok, self.skipped, self.skipped + 1),
@@ -34,7 +38,7 @@ class Tally(NamedTuple):
             root_failures=xp.where(ok, self.root_failures + failures, self.root_failures),
             failure_streak=xp.where(ok & refreshed, streak, self.failure_streak),
             lr=xp.where(ok, lr, self.lr),
-            grad_norm=grad_norm,
+            grad_norm=xp.where(xp.isfinite(grad_norm), grad_norm, _NAN),
         )
 
     def alarming(self, before: "Tally") -> Array:
@@ -49,7 +53,7 @@ class Tally(NamedTuple):
             warnings.warn(
                 f"talweg has skipped {int(self.skip_streak)} steps in a row since step "
                 f"{int(self.step)}, because the gradient's norm is non-finite "
-                f"({float(self.grad_norm)}). The weights are not changing: look for NaN or inf in "
+                f"({self._norm()}). The weights are not changing: look for NaN or inf in "
                 "the data and the loss.",
                 RuntimeWarning,
                 stacklevel=2,
@@ -65,14 +69,18 @@ class Tally(NamedTuple):
 
     def stats(self) -> dict[str, Any]:
         """The public counts as Python numbers. The norm is None unless it was measured."""
-        unmeasured = math.isnan(self.grad_norm) and not self.skip_streak
+        unmeasured = math.isnan(self._norm()) and not self.skip_streak
         return {
             "step": int(self.step),
             "lr": float(self.lr),
-            "grad_norm": None if unmeasured else float(self.grad_norm),
+            "grad_norm": None if unmeasured else self._norm(),
             "skipped": int(self.skipped),
             "root_failures": int(self.root_failures),
         }
+
+    def _norm(self) -> float:
+        stored = float(self.grad_norm)
+        return {_NAN: math.nan, _INF: math.inf}.get(stored, stored)
 
 
 def _crossed(before: Array, after: Array, limit: int) -> Array:
