@@ -71,7 +71,10 @@ def run(path, recipe, params, grads, dtype="float32"):
 
 @contextlib.contextmanager
 def start(path, recipe, params, dtype="float32"):
-    """A training run, with `step(grads)`, `params()`, `stats()`, `save()` and `load(saved)`."""
+    """A run with `step(grads)`, `params()`, `stats()`, `save()` and `load(saved)`.
+
+    `restart(params)` gives it fresh state, and keeps what it has compiled.
+    """
     framework, _, mode = path.partition("-")
     with contextlib.ExitStack() as stack:
         if framework == "jax":
@@ -119,9 +122,13 @@ class _Torch:
     def __init__(self, recipe, params, dtype, fused):
         import torch
 
-        self.torch, dtype = torch, getattr(torch, dtype)
-        self.values = {k: torch.tensor(x, dtype=dtype).requires_grad_() for k, x in params.items()}
-        self.optimizer = tw.torch.Optimizer(self.values.items(), recipe, fused=fused)
+        self.torch, self.recipe, self.dtype, self.fused = torch, recipe, dtype, fused
+        self.restart(params)
+
+    def restart(self, params):
+        tensor, dtype = self.torch.tensor, getattr(self.torch, self.dtype)
+        self.values = {k: tensor(x, dtype=dtype, requires_grad=True) for k, x in params.items()}
+        self.optimizer = tw.torch.Optimizer(self.values.items(), self.recipe, fused=self.fused)
         self.stats = self.optimizer.stats
 
     def step(self, grads):
@@ -147,14 +154,18 @@ class _Jax:
         import optax
 
         self.jax, self.dtype, transformation = jax, dtype, tw.jax.optimizer(recipe)
-        self.values = self._arrays(params)
-        self.state = transformation.init(self.values)
+        self._init = transformation.init
+        self.restart(params)
 
         def step(grads, state, values):
             updates, state = transformation.update(grads, state, values)
             return optax.apply_updates(values, updates), state
 
         self._step = jax.jit(step) if jit else step
+
+    def restart(self, params):
+        self.values = self._arrays(params)
+        self.state = self._init(self.values)
 
     def _arrays(self, table):
         convert = self.jax.numpy.asarray
@@ -189,12 +200,17 @@ class _Keras:
         }
         self.optimizer = tw.keras.Optimizer(recipe, jit_compile=jit)
         self.optimizer.build(list(self.values.values()))
-        self.stats = self.optimizer.stats
+        self.stats, self._fresh = self.optimizer.stats, self.save()
 
         def apply(grads):
             self.optimizer.apply(grads, list(self.values.values()))
 
         self._apply = tf.function(apply, jit_compile=True) if jit else apply
+
+    def restart(self, params):
+        self.load(self._fresh)
+        for name, x in params.items():
+            self.values[name].assign(self._tensor(name, x))
 
     def _tensor(self, name, x):
         return self.tf.cast(self.tf.constant(to_channels_last(name, x)), self.dtype)

@@ -1,10 +1,13 @@
 """A parameter's canonical (batch, out, in) view, and the blocks that a rule cuts it into."""
 
+import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import TypeAlias
+
+import numpy as np
 
 from talweg.ops import Array, Ops
 
@@ -58,6 +61,10 @@ class Cut:
     def span(self) -> slice:
         return slice(self.start, self.start + self.count * self.size)
 
+    @property
+    def starts(self) -> np.ndarray:
+        return self.start + self.size * np.arange(self.count)
+
 
 @dataclass(frozen=True)
 class View:
@@ -79,16 +86,8 @@ class View:
         n, *inner = self.dims[:-2]
         return tuple(
             (n * rows.count * columns.count, *inner, rows.size, columns.size)
-            for rows in self._cuts(-2)
-            for columns in self._cuts(-1)
+            for rows, columns in self._regions
         )
-
-    @cached_property
-    def is_reshape(self) -> bool:
-        """Whether the stacks, laid end to end, hold the elements in the parameter's own order."""
-        moved = [axis for axis in self.order if self.shape[axis] > 1]
-        whole_rows = self._cuts(-1) == [Cut(0, 1, self.dims[-1])]
-        return moved == sorted(moved) and whole_rows and 1 in (self.dims[0], len(self.stacks))
 
     def arrange(self, xp: Ops, x: Array) -> Array:
         """The parameter as one array of shape `dims`."""
@@ -102,15 +101,21 @@ class View:
     def split(self, xp: Ops, x: Array) -> list[Array]:
         """The parameter's stacks."""
         x = self.arrange(xp, x)
+        return [xp.reshape(self.grid(xp, x, i), shape) for i, shape in enumerate(self.stacks)]
+
+    def grid(self, xp: Ops, arranged: Array, stack: int) -> Array:
+        """One stack's blocks with their first axis not yet flattened, which needs no copy."""
         if self.stacks == (self.dims,):
-            return [x]
-        stacks = []
-        for rows in self._cuts(-2):
-            for columns in self._cuts(-1):
-                grid = (-1, rows.count, rows.size, columns.count, columns.size)
-                blocks = xp.permute(xp.reshape(x[:, rows.span, columns.span], grid), _SWAP)
-                stacks.append(xp.reshape(blocks, (-1, rows.size, columns.size)))
-        return stacks
+            return arranged
+        rows, columns = self._regions[stack]
+        grid = (-1, rows.count, rows.size, columns.count, columns.size)
+        return xp.permute(xp.reshape(arranged[:, rows.span, columns.span], grid), _SWAP)
+
+    def origins(self, stack: int) -> np.ndarray:
+        """Where each matrix of a stack starts among the arranged parameter's elements."""
+        (height, width), (rows, columns) = self.dims[-2:], self._regions[stack]
+        batch = np.arange(math.prod(self.dims[:-2]))[:, None, None]
+        return ((batch * height + rows.starts[:, None]) * width + columns.starts).ravel()
 
     def merge(self, xp: Ops, stacks: Sequence[Array]) -> Array:
         """The inverse of `split`."""
@@ -127,6 +132,10 @@ class View:
                 )
             bands.append(xp.concat(band, 2))
         return self.restore(xp, xp.concat(bands, 1))
+
+    @cached_property
+    def _regions(self) -> list[tuple[Cut, Cut]]:
+        return list(itertools.product(self._cuts(-2), self._cuts(-1)))
 
     def _cuts(self, axis: int) -> list[Cut]:
         length = self.dims[axis]

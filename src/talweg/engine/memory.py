@@ -7,7 +7,6 @@ from pathlib import Path
 
 from talweg.engine.plan import Entry
 from talweg.engine.report import format_bytes
-from talweg.rules.base import Preconditioner
 
 _CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 _WORKSPACE = 4  # a solver's copies of the largest matrix
@@ -30,7 +29,7 @@ def host_memory() -> float:
 
 def check_fits(entries: Iterable[Entry], capacity: float) -> None:
     """Raise if the preconditioners among these entries need more than `capacity` bytes."""
-    entries = [entry for entry in entries if isinstance(entry.rule, Preconditioner) and entry.view]
+    entries = [entry for entry in entries if entry.preconditioned]
     if not entries:
         return
     worst = max(entries, key=lambda entry: max(entry.slot_bytes))

@@ -11,7 +11,7 @@ from talweg.engine.routing import Route, check_routes, route, select_pruned
 from talweg.layout import Shape, View
 from talweg.ops import work_dtype
 from talweg.recipe import Recipe
-from talweg.rules.base import MatrixRule, Rule, Slot
+from talweg.rules.base import MatrixRule, Preconditioner, Rule, Slot
 
 FORMAT_VERSION = 1
 """Of saved state, in every framework. The names and shapes of slots and buckets are part of it."""
@@ -49,6 +49,10 @@ class Entry:
     def compensated(self) -> bool:
         """Whether the parameter has a Kahan carry."""
         return self.kahan and self.parameter.dtype != self.dtype
+
+    @property
+    def preconditioned(self) -> bool:
+        return isinstance(self.rule, Preconditioner) and self.view is not None
 
     @cached_property
     def view(self) -> View | None:
@@ -105,11 +109,15 @@ class Bucket:
 
 @dataclass(frozen=True)
 class Plan:
-    """Entries and their buckets. Without `batch_all`, only matrix rules share buckets."""
+    """Entries and their buckets. Without `batch_all`, only matrix rules share buckets.
+
+    The entries that are updated `elsewhere`, by another process, are in no bucket.
+    """
 
     recipe: Recipe
     entries: Sequence[Entry]
     batch_all: bool = False
+    elsewhere: frozenset[int] = frozenset()
 
     @classmethod
     def make(cls, recipe: Recipe, parameters: Sequence[Parameter]) -> "Plan":
@@ -124,7 +132,7 @@ class Plan:
     def buckets(self) -> list[Bucket]:
         buckets: dict[Hashable, Bucket] = {}
         for index, entry in enumerate(self.entries):
-            for stack, shape in enumerate(entry.stacks):
+            for stack, shape in enumerate(() if index in self.elsewhere else entry.stacks):
                 name = f"{entry.name} {entry.rule.name}"
                 if entry.view is None:
                     buckets[index] = Bucket(name, entry, shape, [Member(index, 0, slice(None))])

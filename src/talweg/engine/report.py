@@ -47,7 +47,9 @@ class Explanation:
         return text in repr(self)
 
     def __repr__(self) -> str:
-        table = [["parameter", "shape", "role", "rule", "layout", "blocks", "state", "sparsity", "path"]]
+        table = [
+            ["parameter", "shape", "role", "rule", "layout", "blocks", "state", "sparsity", "path"]
+        ]
         for row in self.rows:
             sparsity = "" if row.sparsity is None else f"{row.sparsity:.1%}"
             start = [row.name, _times(row.shape) or "()", row.role, row.rule, row.layout]
@@ -59,9 +61,18 @@ class Explanation:
         return "\n".join("  ".join(line).rstrip() for line in zip(*padded, strict=True))
 
 
-def explain(entries: Sequence[Entry], paths: Sequence[str], kept: Mapping[str, int]) -> Explanation:
-    """The table, given each entry's execution path and the weights that each mask keeps."""
-    return Explanation(tuple(_row(*pair, kept) for pair in zip(entries, paths, strict=True)))
+def explain(
+    entries: Sequence[Entry],
+    paths: Sequence[str],
+    kept: Mapping[str, int],
+    held: Sequence[int] | None = None,
+) -> Explanation:
+    """The table, given each entry's execution path and the weights that each mask keeps.
+
+    `held` is the state that this process has of each entry, in bytes, if that is not all of it.
+    """
+    held = held or [entry.state_bytes for entry in entries]
+    return Explanation(tuple(_row(*row, kept) for row in zip(entries, paths, held, strict=True)))
 
 
 def sparsity_stats(kept: Mapping[str, int], sizes: Mapping[str, int]) -> dict[str, Any]:
@@ -82,7 +93,7 @@ def format_bytes(count: float) -> str:
     return f"{count:.1f} TiB"
 
 
-def _row(entry: Entry, path: str, kept: Mapping[str, int]) -> Row:
+def _row(entry: Entry, path: str, held: int, kept: Mapping[str, int]) -> Row:
     parameter, size = entry.parameter, entry.parameter.layout.size
     stacks = entry.stacks if entry.view else ()
     return Row(
@@ -92,7 +103,7 @@ def _row(entry: Entry, path: str, kept: Mapping[str, int]) -> Row:
         rule=type(entry.rule).__name__,
         layout=parameter.layout.axes,
         blocks=" + ".join(f"{shape[0]} of {_times(shape[1:])}" for shape in stacks),
-        state_bytes=entry.state_bytes,
+        state_bytes=held,
         path=path,
         sparsity=1 - kept.get(entry.name, size) / size if entry.pruned else None,
     )

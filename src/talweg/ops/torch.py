@@ -94,4 +94,9 @@ class TorchOps(Ops):
         return result[0] if result else a * torch.nan
 
 
+def accumulate_product(c: Array, a: Array, b: Array, keep: float, scale: float) -> None:
+    """`matmul_add` in place."""
+    c.baddbmm_(a, b, beta=keep, alpha=scale)
+
+
 xp = TorchOps()

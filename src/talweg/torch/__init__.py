@@ -1,0 +1,11 @@
+"""Recipes as torch optimisers, and a data-parallel train step."""
+
+from talweg._extras import needs as _needs
+
+with _needs("torch"):
+    from talweg.torch.optimizer import Optimizer
+    from talweg.torch.pruner import Pruner, to_sparse
+    from talweg.torch.scheduler import Scheduler
+    from talweg.torch.train import train_step
+
+__all__ = ["Optimizer", "Pruner", "Scheduler", "to_sparse", "train_step"]

@@ -1,0 +1,129 @@
+"""Gives whole matrices to single ranks, and moves them there and back.
+
+Under DDP this divides the work and the state of a matrix rule. Under FSDP2 it is also the only way
+to apply a rule that must see a whole tensor.
+"""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from talweg.engine.plan import Entry
+from talweg.rules.base import MatrixRule
+from talweg.torch import shards
+from talweg.torch.team import Team
+
+
+class Parcel(NamedTuple):
+    """This rank's `part` of an array that is shaped and sharded like entry `index`."""
+
+    index: int  # type: ignore[assignment]
+    owner: int
+    part: Tensor
+
+
+class Division:
+    """`owners` has a rank for each entry that one rank updates for all."""
+
+    def __init__(
+        self,
+        team: Team,
+        entries: Sequence[Entry],
+        params: Sequence[Tensor],
+        settled: Mapping[str, int],
+    ) -> None:
+        """The entries that have an owner in `settled`, by name, keep it."""
+        self.team, self._entries, self._device = team, entries, params[0].device
+        self.sharded = {index for index, param in enumerate(params) if shards.is_sharded(param)}
+        costs = {
+            index: _cost(entry)
+            for index, entry in enumerate(entries)
+            if entry.view
+            and (index in self.sharded or (team.replicates and isinstance(entry.rule, MatrixRule)))
+        }
+        known = {i: settled[entries[i].name] for i in costs if entries[i].name in settled}
+        self.owners = balance(costs, team.size, known)
+        self.weights = [shards.pieces(param) / team.size for param in params]
+        """The share of each entry's squared norm that this rank adds to the total."""
+        self._boxes = {
+            index: self._find_boxes(entries[index], params[index])
+            for index in self.sharded
+            if index in self.owners or entries[index].pruned
+        }
+
+    @property
+    def elsewhere(self) -> frozenset[int]:
+        return frozenset(index for index, owner in self.owners.items() if owner != self.team.rank)
+
+    def collect(self, parcels: Sequence[Parcel]) -> list[Tensor | None]:
+        """The whole array of each parcel at its owner, and None at the other ranks."""
+        me, wholes = self.team.rank, []
+        sends, receives = defaultdict(list), defaultdict(list)
+        for index, owner, part in parcels:
+            whole = part if owner == me else None
+            if boxes := self._boxes.get(index):
+                holders = [rank for rank, box in enumerate(boxes) if boxes.index(box) == rank]
+                if me in holders:
+                    sends[owner].append(part)
+                if owner == me:
+                    whole = part.new_empty(self._entries[index].parameter.shape)
+                    for rank in holders:
+                        receives[rank].append(whole[boxes[rank]])
+            wholes.append(whole)
+        if any(parcel.index in self._boxes for parcel in parcels):
+            self.team.exchange(sends, receives, self._device)
+        return wholes
+
+    def deliver(self, parcels: Sequence[Parcel], wholes: Sequence[Tensor | None]) -> None:
+        """Overwrite every rank's part of each parcel from its owner's whole array."""
+        me = self.team.rank
+        sends, receives = defaultdict(list), defaultdict(list)
+        for (index, owner, part), whole in zip(parcels, wholes, strict=True):
+            if whole is not part:
+                receives[owner].append(part)
+            if whole is not None:
+                boxes = self._boxes.get(index)
+                for rank in range(self.team.size):
+                    if rank != me or whole is not part:
+                        sends[rank].append(whole[boxes[rank]] if boxes else whole)
+        if parcels:
+            self.team.exchange(sends, receives, self._device)
+
+    def total(self, *values: Tensor | float) -> Tensor:
+        """The sum of each value over the ranks."""
+        wide = [
+            torch.as_tensor(x, dtype=torch.float64).to(self._device, non_blocking=True)
+            for x in values
+        ]
+        return self.team.total(torch.stack(wide))
+
+    def _find_boxes(self, entry: Entry, param: Tensor) -> list[shards.Box]:
+        try:
+            boxes = shards.boxes(param)
+        except NotImplementedError as error:
+            raise NotImplementedError(f"{entry.name}: {error}") from None
+        if boxes.keys() != set(self.team.global_ranks):
+            raise NotImplementedError(
+                f"{entry.name} is sharded over other ranks than the rest of the model; only "
+                "element-wise rules without pruning can train it"
+            )
+        return [boxes[rank] for rank in self.team.global_ranks]
+
+
+def balance(costs: Mapping[int, int], ranks: int, settled: Mapping[int, int]) -> dict[int, int]:
+    """An owner for each item, in their order: the dearest first, to the least loaded rank."""
+    owners, loads = dict(settled), [0] * ranks
+    for index, owner in owners.items():
+        loads[owner] += costs[index]
+    for index in sorted(costs.keys() - owners.keys(), key=lambda index: (-costs[index], index)):
+        owners[index] = loads.index(min(loads))
+        loads[owners[index]] += costs[index]
+    return dict(sorted(owners.items()))
+
+
+def _cost(entry: Entry) -> int:
+    """In proportion to the products with each side, and the decompositions of both."""
+    return sum(n * (r + c) * (r * r + c * c) for n, *_, r, c in entry.stacks)

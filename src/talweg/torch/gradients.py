@@ -1,0 +1,128 @@
+"""Takes in a step's gradients: checks them, lays them out for the kernels, and measures them."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from talweg.engine.plan import Entry
+from talweg.ops import work_dtype
+from talweg.ops.torch import xp
+from talweg.torch import kernels, tensors
+from talweg.torch.kernels.kernel import Grid, Kernel, Line, Operand, Write, pack
+from talweg.torch.kernels.trace import Unfusable
+
+
+class Gradients:
+    """The gradients that are `present`, each laid out like its parameter, or sparse if lazy.
+
+    `kinds` is the same object from step to step while their presence, types and sparsity are.
+    """
+
+    def __init__(
+        self, entries: Sequence[Entry], params: Sequence[Tensor], lazy: bool, fused: bool
+    ) -> None:
+        self._entries, self._params, self._lazy, self._fused = entries, params, lazy, fused
+        self.present: list[int] = []
+        self.kinds: dict[int, tuple[torch.dtype, bool]] = {}
+        self._usual: object = None
+        self._meters: list[_Meter] | None = None
+
+    def take(self, grads: Sequence[Tensor | None]) -> list[Any]:
+        """The gradients as the jobs need them. The given ones are never written to."""
+        present = [index for index, grad in enumerate(grads) if grad is not None]
+        given: list[Any] = [grads[index] for index in present]
+        try:
+            seen = present, tensors.forms(given), list(map(bool, tensors.addresses(given)))
+        except RuntimeError:  # a sparse tensor has no address
+            seen = None
+        if seen and seen == self._usual:
+            return list(grads)
+        taken = [grad if grad is None else self._conform(i, grad) for i, grad in enumerate(grads)]
+        self._usual = seen if all(a is b for a, b in zip(taken, grads, strict=True)) else None
+        kinds = {
+            i: (grad.dtype, grad.is_sparse) for i, grad in enumerate(taken) if grad is not None
+        }
+        if kinds != self.kinds:
+            self.present, self.kinds, self._meters = present, kinds, None
+        return taken
+
+    def sum_of_squares(self, grads: Sequence[Tensor], weights: Sequence[float]) -> Tensor | None:
+        """Σ weight·‖g‖², as a tensor of shape () on the first gradient's device."""
+        if self._meters is None:
+            alike: dict[object, list[int]] = {}
+            for index, kind in self.kinds.items():
+                key = kind, grads[index].device, tensors.is_plain(grads[index]), weights[index]
+                alike.setdefault(key, []).append(index)
+            self._meters = [_Meter(each, grads, weights, self._fused) for each in alike.values()]
+        total = None
+        for meter in self._meters:
+            part = meter.read(grads)
+            total = part if total is None else total + part.to(total.device)
+        return total
+
+    def _conform(self, index: int, grad: Tensor) -> Tensor:
+        entry, param = self._entries[index], self._params[index]
+        if grad.shape != param.shape or grad.device != param.device or not grad.is_floating_point():
+            raise ValueError(
+                f"{entry.name} is {_describe(param)}, but its gradient is {_describe(grad)}"
+            )
+        if grad.layout != torch.strided:
+            grad = grad.to(getattr(torch, entry.dtype))  # repeated rows are summed in this type
+            if self._lazy:
+                return self._rows(entry, grad)
+            grad = grad.to_dense()
+        if not tensors.is_allocated(grad):
+            raise ValueError(f"the memory of {entry.name}'s gradient has been freed")
+        if not tensors.is_dense(param):
+            return grad.contiguous()
+        if tensors.same_order(grad, param) and tensors.is_plain(grad) == tensors.is_plain(param):
+            return grad
+        return torch.empty_like(param, dtype=grad.dtype).copy_(grad)
+
+    def _rows(self, entry: Entry, grad: Tensor) -> Tensor:
+        if entry.view:
+            raise ValueError(
+                f"lazy=True cannot serve {entry.name}: {type(entry.rule).__name__} mixes the rows "
+                "of a matrix. Give it an element-wise rule in overrides, or turn lazy off"
+            )
+        return grad.to_sparse_coo().coalesce()
+
+
+class _Meter:
+    """Sums the squares of gradients of one type on one device, in one pass and with no copy."""
+
+    def __init__(
+        self, indices: list[int], grads: Sequence[Tensor], weights: Sequence[float], fused: bool
+    ) -> None:
+        self._indices, self._weight, first = indices, weights[indices[0]], grads[indices[0]]
+        dtype, device = xp.dtype(first), first.device
+        self._work, self._launcher = getattr(torch, work_dtype(dtype)), None
+        if fused and tensors.is_plain(first) and any(grads[i].numel() for i in indices):
+            with suppress(Unfusable):
+                self._launcher = kernels.backend_for(device).build(_squares(dtype), device)
+                self._grid = Grid.flat([grads[index].numel() for index in indices], device)
+
+    def read(self, grads: Sequence[Tensor]) -> Tensor:
+        mine = [grads[index] for index in self._indices]
+        if self._launcher:
+            sums = mine[0].new_empty(len(self._grid.tiles), dtype=self._work)
+            self._launcher(self._grid, pack(self._grid, [], [mine, sums]))()
+        else:
+            values = (grad.values() if grad.is_sparse else grad for grad in mine)
+            sums = torch.stack([x.to(self._work).square().sum() for x in values])
+        total = sums.sum(dtype=getattr(torch, xp.widest_float(sums)))
+        return total if self._weight == 1 else total * self._weight
+
+
+def _squares(dtype: str) -> Kernel:
+    work = work_dtype(dtype)
+    operands = Operand("scattered", dtype), Operand("sums", work)
+    lines = Line("load", (), (0,)), Line("mul", (0, 0))
+    return Kernel(work, True, operands, 0, lines, (Write("all", 1, 1),))
+
+
+def _describe(x: Tensor) -> str:
+    return f"{xp.dtype(x)} of shape {tuple(x.shape)} on {x.device}"

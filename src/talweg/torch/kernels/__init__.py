@@ -1,0 +1,27 @@
+"""Fused kernels, generated from a trace of a rule. Internal.
+
+`trace` records the arithmetic, `schedule` cuts the record into kernels and what lies between them,
+`cpu` and `cuda` spell a kernel for Numba and for Triton, and `program` runs it all.
+"""
+
+import os
+
+import torch
+
+from talweg.torch.kernels import cpu, cuda
+from talweg.torch.kernels.kernel import Backend
+from talweg.torch.kernels.trace import Unfusable
+
+
+def backend_for(device: torch.device) -> Backend:
+    """Under Triton's interpreter, CPU tensors take the whole path of CUDA tensors."""
+    if not on_host(device) and device.type in ("cpu", "cuda"):
+        return cuda
+    if device.type == "cpu":
+        return cpu
+    raise Unfusable(f"there is no kernel for {device.type}")
+
+
+def on_host(device: torch.device) -> bool:
+    """Whether values on this device can be read without waiting."""
+    return device.type == "cpu" and os.environ.get("TRITON_INTERPRET") != "1"

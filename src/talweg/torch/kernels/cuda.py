@@ -1,0 +1,161 @@
+"""Spells a kernel for Triton: one program a tile."""
+
+import functools
+import hashlib
+import linecache
+from collections.abc import Callable
+from contextlib import nullcontext
+from typing import Any
+
+import numpy as np
+import torch
+
+from talweg.torch.kernels.kernel import (
+    HEADER,
+    TILE_FIELDS,
+    Grid,
+    Kernel,
+    Launcher,
+    Line,
+    Write,
+    upload,
+)
+from talweg.torch.kernels.spelling import OPERATORS, indent
+from talweg.torch.kernels.trace import Unfusable
+
+NAME = "Triton"
+
+_FLAT_BLOCK, _MATRIX_BLOCK = (1, 1024), (16, 128)
+_SPELLING = OPERATORS | {
+    "invert": "{0} == 0",
+    "abs": "tl.abs({0})",
+    "sqrt": "tl.sqrt({0})",
+    "exp": "tl.exp({0})",
+    "log": "tl.log({0})",
+    "sign": "({0} > 0).to(real) - ({0} < 0).to(real)",
+    "maximum": "tl.maximum({0}, {1}, tl.PropagateNan.ALL)",
+    "minimum": "tl.minimum({0}, {1}, tl.PropagateNan.ALL)",
+    "where": "tl.where({0}, {1}, {2})",
+    "round_to": "round_{1}({0})",
+}
+# The offset of each kind of operand, and which of its elements exist.
+_PLACE = {
+    "scattered": ("start + row * stride + column", "inside"),
+    "stack": ("(first + row) * width + column", "inside"),
+    "row": ("first + row", "row < height"),
+    "column": ("item * width + column", "column < width"),
+    "item": ("item", None),
+    "uniform": ("0", None),
+    "rows": ("first + row", "row < height"),
+    "columns": ("tile * width + column", "column < width"),
+    "all": ("tile", None),
+}
+# Triton's interpreter truncates to bfloat16 where a GPU rounds, so the rounding is spelled out.
+_PRELUDE = """\
+import triton
+import triton.language as tl
+
+@triton.jit
+def round_float16(x):
+    return x.to(tl.float16).to(tl.float32)
+
+@triton.jit
+def round_bfloat16(x):
+    bits = x.to(tl.int32, bitcast=True)
+    rounded = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16 << 16
+    return tl.where(x == x, rounded.to(tl.float32, bitcast=True), x)
+"""
+
+
+def tile_height(columns: int) -> int:
+    return _MATRIX_BLOCK[0]
+
+
+@functools.cache
+def build(kernel: Kernel, device: torch.device) -> Launcher:
+    def launcher(grid: Grid, block: np.ndarray) -> Callable[[], None]:
+        return functools.partial(_launch, function, grid, upload(block, device))
+
+    try:
+        function = define(kernel)
+        # A launch with no tile compiles now, while a failure can still take the eager path.
+        _launch(function, Grid.flat([1], device), upload(np.zeros(HEADER, np.int64), device))
+    except Exception as error:
+        reason = str(error).strip().rpartition("\n")[2]
+        raise Unfusable(f"Triton cannot be used: {reason}") from error
+    return launcher
+
+
+def define(kernel: Kernel) -> Any:
+    """The Triton function, `kernel(tiles, block)`."""
+    text = source(kernel)
+    name = f"talweg_{hashlib.sha256(text.encode()).hexdigest()[:16]}"
+    linecache.cache[name] = (len(text), None, text.splitlines(True), name)  # Triton reads it there
+    names: dict[str, Any] = {"__name__": name}
+    exec(compile(text, name, "exec"), names)
+    return names["kernel"]
+
+
+def source(kernel: Kernel) -> str:
+    rows, columns = _FLAT_BLOCK if kernel.flat else _MATRIX_BLOCK
+    before = [
+        f"{name} = tl.load(tiles + tile * {len(TILE_FIELDS)} + {index})"
+        for index, name in enumerate(TILE_FIELDS)
+    ]
+    before += [f"row = tl.arange(0, {rows})[:, None]", "done = width * 0"]
+    for index, (kind, dtype) in enumerate(kernel.operands):
+        address = f"tl.load(block + {kernel.word(index)})"
+        if kind == "scattered":
+            address = f"tl.load(block + {address} + tensor)"
+        element = "int8" if dtype == "bool" else dtype
+        before.append(f"p{index} = {address}.to(tl.pointer_type(tl.{element}))")
+    loop = [f"column = done + tl.arange(0, {columns})[None, :]", f"done += {columns}"]
+    loop.append("inside = (row < height) & (column < width)")
+    for index, line in enumerate(kernel.lines):
+        (loop if kernel.level(line) == 3 else before).append(f"v{index} = {_value(kernel, line)}")
+    after = []
+    for write in kernel.writes:
+        name = f"sum{write.operand}"
+        if write.how in ("rows", "all"):
+            before.append(f"{name} = tl.zeros(({rows}, {columns}), real)")
+            loop.append(f"{name} += tl.where(inside, v{write.line}, 0)")
+            total = f"tl.sum({name})" if write.how == "all" else f"tl.sum({name}, 1)[:, None]"
+            after.append(_store(write.operand, write.how, total))
+        else:
+            loop.append(_write(kernel, write))
+    work = [*before, "while done < width:", *indent(loop), *after]
+    body = [f"real: tl.constexpr = tl.{kernel.dtype}", "tile = tl.program_id(0).to(tl.int64)"]
+    body += ["if tile < tl.load(block + 1):", *indent(work)]
+    return "\n".join([_PRELUDE, "@triton.jit", "def kernel(tiles, block):", *indent(body), ""])
+
+
+def _launch(function: Any, grid: Grid, block: torch.Tensor) -> None:
+    with torch.cuda.device(block.device) if block.is_cuda else nullcontext():
+        function[(len(grid.tiles),)](grid.on_device, block)
+
+
+def _value(kernel: Kernel, line: Line) -> str:
+    if line.op == "number":
+        index, logical = line.static
+        value = f"tl.load(block + {HEADER + index}).to(tl.float64, bitcast=True)"
+    elif line.op == "load":
+        kind, dtype = kernel.operands[line.static[0]]
+        (offset, mask), logical = _PLACE[kind], dtype == "bool"
+        value = f"tl.load(p{line.static[0]} + {offset}, {mask})"
+    elif line.op in _SPELLING:
+        return _SPELLING[line.op].format(*(f"v{arg}" for arg in line.args), *line.static)
+    else:
+        raise Unfusable(f"the rule uses {line.op}")
+    return f"{value} != 0" if logical else f"{value}.to(real)"
+
+
+def _write(kernel: Kernel, write: Write) -> str:
+    value, (kind, dtype) = f"v{write.line}", kernel.operands[write.operand]
+    if write.how == "columns":
+        return _store(write.operand, "columns", f"tl.sum(tl.where(inside, {value}, 0), 0)[None, :]")
+    return _store(write.operand, kind, f"round_bfloat16({value})" if dtype == "bfloat16" else value)
+
+
+def _store(operand: int, place: str, value: str) -> str:
+    offset, mask = _PLACE[place]
+    return f"tl.store(p{operand} + {offset}, {value}, {mask})"

@@ -1,0 +1,128 @@
+"""Runs a schedule on real tensors."""
+
+import math
+import operator
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any
+
+import torch
+
+from talweg.layout import Shape
+from talweg.ops import host
+from talweg.ops.torch import accumulate_product, xp
+from talweg.torch.kernels.kernel import Backend, Grid, How, Operand, pack
+from talweg.torch.kernels.schedule import Call, Schedule
+
+Values = dict[int, Any]
+Commit = Callable[[], object]
+"""Writes what has been computed. It allocates nothing, and has no way to fail."""
+
+
+class Program:
+    """A schedule with its kernels compiled. It serves stacks of any length."""
+
+    def __init__(self, schedule: Schedule, backend: Backend, device: torch.device) -> None:
+        self._schedule, nodes = schedule, schedule.nodes
+        calls = [step for step in (*schedule.steps, schedule.last) if isinstance(step, Call)]
+        self._launchers = {id(call): backend.build(call.kernel, device) for call in calls}
+        self._inputs = {node.static[0]: i for i, node in enumerate(nodes) if node.op == "input"}
+        self._functions = {
+            step: _function(nodes[step].op, nodes[step].shape is None)
+            for step in schedule.steps
+            if isinstance(step, int)
+        }
+        self._finished = self._last_uses()
+
+    def stage(self, grid: Grid, inputs: Mapping[Hashable, Any]) -> Commit:
+        """Do all the work that writes to no input, and return the rest."""
+        schedule, nodes = self._schedule, self._schedule.nodes
+        given = {index: inputs[key] for key, index in self._inputs.items()}
+        values = dict(given)  # here a scattered input gives way to its stack, once one is made
+        for step, finished in zip(schedule.steps, self._finished, strict=True):
+            if isinstance(step, Call):
+                self._make(step, grid, given, values)
+            else:
+                _, args, static = nodes[step][:3]
+                values[step] = self._functions[step](*map(values.__getitem__, args), *static)
+            for index in finished:
+                del values[index]
+        products = [[values[arg] for arg in nodes[new].args] for new in schedule.in_place]
+        copies = [(values[old], values[new].clone()) for old, new in schedule.copies.items()]
+        launch, operands = self._bind(schedule.last, grid, given, values)
+
+        def commit(_keep_alive: object = operands) -> None:
+            for arguments in products:
+                accumulate_product(*arguments)
+            launch()
+            for old, new in copies:
+                old.copy_(new)
+
+        return commit
+
+    def _make(self, call: Call, grid: Grid, given: Values, values: Values) -> None:
+        made = {i: _output(grid, how, self._schedule.dtype(i)) for i, how in call.makes.items()}
+        launch, _operands = self._bind(call, grid, given, values | made)
+        launch()
+        for index, how in call.makes.items():
+            whole = how in ("store", "rows") or made[index].shape[-2] == 1
+            values[index] = made[index] if whole else made[index].sum(-2, keepdim=True)
+
+    def _bind(
+        self, call: Call, grid: Grid, given: Values, values: Values
+    ) -> tuple[Callable[[], object], list[Any]]:
+        """The launch, and the operands, which must outlive it."""
+        operands = [
+            given[index] if operand.kind == "scattered" else _conform(values[index], operand, grid)
+            for index, operand in zip(call.operands, call.kernel.operands, strict=True)
+        ]
+        block = pack(grid, [values[index] for index in call.numbers], operands)
+        return self._launchers[id(call)](grid, block), operands
+
+    def _last_uses(self) -> list[list[int]]:
+        """For each step, the temporaries that can be freed after it."""
+        schedule, nodes = self._schedule, self._schedule.nodes
+        last = {
+            index: position
+            for position, step in enumerate(schedule.steps)
+            for index in (step.operands if isinstance(step, Call) else nodes[step].args)
+            if nodes[index].shape and nodes[index].op != "input"
+        }
+        kept = {*schedule.last.operands, *schedule.copies.values()}
+        kept.update(arg for new in schedule.in_place for arg in nodes[new].args)
+        finished: list[list[int]] = [[] for _ in schedule.steps]
+        for index in last.keys() - kept:
+            finished[last[index]].append(index)
+        return finished
+
+
+def _function(op: str, on_host: bool) -> Callable[..., Any]:
+    special: dict[str, Callable[..., Any]] = {
+        "constant": float,
+        "eye": lambda like, n: xp.eye(n, like),
+        "invert": operator.not_ if on_host else operator.invert,
+    }
+    return special.get(op) or getattr(operator, op, None) or getattr(host if on_host else xp, op)
+
+
+def _output(grid: Grid, how: How, dtype: str) -> torch.Tensor:
+    *items, rows, columns = grid.shape
+    tiles = len(grid.tiles) // math.prod(items)
+    shapes = {"store": (rows, columns), "rows": (rows, 1), "columns": (tiles, columns)}
+    create = torch.zeros if how == "columns" else torch.empty
+    shape = (*items, *shapes.get(how, (tiles, 1)))
+    return create(shape, dtype=getattr(torch, dtype), device=grid.device)
+
+
+def _conform(value: Any, operand: Operand, grid: Grid) -> Any:
+    """A tensor with exactly the type and the elements that the kernel will address."""
+    if operand.kind == "sums":
+        return value
+    dtype = getattr(torch, operand.dtype)
+    shape: Shape = ()
+    if operand.kind != "uniform":
+        *items, rows, columns = grid.shape
+        rows = rows if operand.kind in ("stack", "row") else 1
+        shape = (*items, rows, columns if operand.kind in ("stack", "column") else 1)
+    if value.shape != shape or value.dtype != dtype or value.device != grid.device:
+        value = value.to(grid.device, dtype).expand(shape)
+    return value.contiguous()

@@ -1,0 +1,163 @@
+"""Cuts a trace into kernels, and the operations that run between them.
+
+Pointwise operations on arrays of the full shape are fused, and so are the sums of their results.
+Anything else runs as a torch operation. A kernel recomputes what it needs rather than have an
+earlier one store it, and only the last kernel writes to parameters and state.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from talweg.layout import Shape
+from talweg.torch.kernels.kernel import How, Kernel, Kind, Line, Operand, Write
+from talweg.torch.kernels.trace import POINTWISE, Trace, Unfusable
+
+
+class Call(NamedTuple):
+    """A kernel, with the node behind each of its numbers and operands, and those it makes."""
+
+    kernel: Kernel
+    numbers: list[int]
+    operands: list[int]
+    makes: dict[int, How]
+
+
+class Schedule:
+    """The order of work for a trace whose `outputs` map input nodes to their new values.
+
+    `steps` are nodes and calls that write nothing. They are followed by the matrix products that
+    accumulate `in_place`, the `last` call, and the `copies` of results smaller than `shape`.
+    """
+
+    def __init__(
+        self, trace: Trace, shape: Shape, scattered: Mapping[int, str], outputs: Mapping[int, int]
+    ) -> None:
+        self.trace, self.nodes, self.shape, self.scattered = trace, trace.nodes, shape, scattered
+        outputs = {old: new for old, new in outputs.items() if old != new}
+        users = self._users(outputs)
+        self.in_place = [new for old, new in outputs.items() if self._adds_to(old, new, users)]
+        rest = {old: new for old, new in outputs.items() if new not in self.in_place}
+        self.copies = {old: new for old, new in rest.items() if self.nodes[old].shape != shape}
+        self.steps: list[int | Call] = []
+        self._stored: set[int] = set()
+        self._order(users)
+        self.last = self._call({}, {o: new for o, new in rest.items() if o not in self.copies})
+
+    def _users(self, outputs: Mapping[int, int]) -> dict[int, list[int]]:
+        """The nodes that matter, in order, each with those that read it."""
+        users: dict[int, list[int]] = {new: [] for new in outputs.values()}
+        for index in reversed(range(len(self.nodes))):
+            for arg in self.nodes[index].args if index in users else ():
+                users.setdefault(arg, []).append(index)
+        return dict(sorted(users.items()))
+
+    def _adds_to(self, old: int, new: int, users: Mapping[int, list[int]]) -> bool:
+        """Whether `new` is a product added to `old`, and nothing else needs either."""
+        op, args = self.nodes[new][:2]
+        if op != "matmul_add" or args[0] != old or users[old] != [new] or users[new]:
+            return False
+        return len(self.shape) == 3 and all(self.nodes[arg].shape is None for arg in args[3:])
+
+    def is_fused(self, index: int) -> bool:
+        """Whether the node exists only inside kernels, unless one stores it."""
+        node = self.nodes[index]
+        return index in self.scattered or (node.op in POINTWISE and node.shape == self.shape)
+
+    def _sum(self, index: int) -> How | None:
+        node, rank = self.nodes[index], len(self.shape)
+        if node.op != "sum" or self.nodes[node.args[0]].shape != self.shape:
+            return None
+        kinds: dict[Shape, How] = {(rank - 1,): "rows", (rank - 2,): "columns"}
+        return (kinds | {(rank - 2, rank - 1): "all"}).get(node.static[0])
+
+    def _order(self, users: Mapping[int, list[int]]) -> None:
+        """Run each node as early as it can. `inside` and `outside` count the kernels before it."""
+        inside: dict[int, int] = {}
+        outside: dict[int, int] = {}
+        between: dict[int, list[int]] = {}
+        makes: dict[int, dict[int, How]] = {}
+        for index, readers in users.items():
+            args = self.nodes[index].args
+            if (how := self._sum(index)) or self.is_fused(index):
+                stage = max((inside[arg] for arg in args), default=0)
+                inside[index], outside[index] = stage + bool(how), stage + 1
+                if how or not all(self.is_fused(i) or self._sum(i) for i in readers):
+                    makes.setdefault(stage, {})[index] = how or "store"
+            else:
+                inside[index] = outside[index] = max((outside[arg] for arg in args), default=0)
+                if self.nodes[index].op != "input" and index not in self.in_place:
+                    between.setdefault(outside[index], []).append(index)
+        if makes and self.trace.flat:
+            raise Unfusable("the rule is not element-wise, but has no view")
+        for stage in range(max(outside.values()) + 1):
+            self.steps += between.get(stage, [])
+            if stage in makes:
+                self.steps.append(self._call(makes[stage], {}))
+                self._stored |= makes[stage].keys()
+
+    def _call(self, makes: dict[int, How], overwrites: Mapping[int, int]) -> Call:
+        writer = _Writer(self, self._stored)
+        for old, new in overwrites.items():
+            writer.writes.append(Write("store", writer.source(old), writer.line(new)))
+        for index, how in makes.items():
+            line = writer.line(index if how == "store" else self.nodes[index].args[0])
+            operand = Operand("stack" if how == "store" else "sums", self.dtype(index))
+            writer.writes.append(Write(how, writer.operand(index, operand), line))
+        operands = tuple(operand for _, operand in writer.operands)
+        parts = len(writer.numbers), tuple(writer.lines), tuple(writer.writes)
+        kernel = Kernel(self.trace.work, self.trace.flat, operands, *parts)
+        return Call(kernel, writer.numbers, [index for index, _ in writer.operands], makes)
+
+    def dtype(self, index: int) -> str:
+        return "bool" if self.nodes[index].logical else self.trace.work
+
+
+@dataclass
+class _Writer:
+    """Collects the lines of one kernel."""
+
+    schedule: Schedule
+    stored: set[int]
+    numbers: list[int] = field(default_factory=list)
+    operands: list[tuple[int, Operand]] = field(default_factory=list)
+    lines: list[Line] = field(default_factory=list)
+    writes: list[Write] = field(default_factory=list)
+    done: dict[int, int] = field(default_factory=dict)
+
+    def line(self, index: int) -> int:
+        if index not in self.done:
+            self.lines.append(self._spell(index))
+            self.done[index] = len(self.lines) - 1
+        return self.done[index]
+
+    def _spell(self, index: int) -> Line:
+        node = self.schedule.nodes[index]
+        if node.shape is None:
+            self.numbers.append(index)
+            return Line("number", (), (len(self.numbers) - 1, node.logical))
+        if node.op != "input" and self.schedule.is_fused(index) and index not in self.stored:
+            return Line(node.op, tuple(map(self.line, node.args)), node.static)
+        return Line("load", (), (self.source(index),))
+
+    def source(self, index: int) -> int:
+        """The operand that holds a node."""
+        schedule = self.schedule
+        if index in schedule.scattered:
+            return self.operand(index, Operand("scattered", schedule.scattered[index]))
+        kind = _kind(schedule.nodes[index].shape or (), schedule.shape)
+        return self.operand(index, Operand(kind, schedule.dtype(index)))
+
+    def operand(self, index: int, operand: Operand) -> int:
+        if (index, operand) not in self.operands:
+            self.operands.append((index, operand))
+        return self.operands.index((index, operand))
+
+
+def _kind(shape: Shape, full: Shape) -> Kind:
+    if shape in ((), full):
+        return "stack" if shape else "uniform"
+    rows, columns = (1, *shape)[-2:]
+    if rows > 1:
+        return "stack" if columns > 1 else "row"
+    return "column" if columns > 1 else "item"

@@ -1,0 +1,237 @@
+"""One step from end to end: clip, guard, update, exchange, prune."""
+
+import functools
+import math
+import signal
+import threading
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from talweg.engine import phases
+from talweg.engine.phases import Verdict
+from talweg.engine.plan import Entry, Plan
+from talweg.engine.routing import Route
+from talweg.ops import host
+from talweg.ops.torch import xp
+from talweg.pruning import masks as pruning
+from talweg.torch import kernels, shards, tensors
+from talweg.torch.books import Books
+from talweg.torch.division import Division, Parcel
+from talweg.torch.gradients import Gradients
+from talweg.torch.groups import Groups
+from talweg.torch.jobs import Staged, Weights
+from talweg.torch.ledger import Found, Ledger
+from talweg.torch.masking import count_kept, renew_masks
+from talweg.torch.stepper import Settings, Stepper
+from talweg.torch.team import Team
+from talweg.torch.update import Setting
+
+MAIN = Route(group=0, override=None, companion=False)
+
+_STAGE_BYTES = 2**30  # of the eager path's results, which wait until all of them are computed
+
+
+class Run:
+    """Steps these very tensors. When they or their rules change, a new run takes over the state."""
+
+    def __init__(
+        self,
+        groups: Groups,
+        entries: Sequence[Entry],
+        params: Sequence[Tensor],
+        found: Sequence[Found],
+        *,
+        team: Team | None,
+        owners: Mapping[str, int],
+        fused: bool,
+        copy: bool,
+    ) -> None:
+        self.params, self._groups, self._recipe = params, groups, groups.recipe
+        self.division = Division(team, entries, params, owners) if team and params else None
+        elsewhere = self.division.elsewhere if self.division else frozenset()
+        self.plan = Plan(self._recipe, entries, batch_all=True, elsewhere=elsewhere)
+        self.owners = self.division.owners if self.division else {}
+        self.ledger = Ledger(self.plan, params, found, copy=copy, whole=self.owners)
+        self._stepper = Stepper(self.plan, self.ledger.slots, fused)
+        self._locals = self._local(params)
+        self._forms = tensors.forms(self._locals)
+        self._gradients = Gradients(entries, self._locals, self._recipe.lazy, fused)
+        self._kept = count_kept(self.ledger.masks, self.division)
+
+    def suits(self, state: Mapping[Tensor, Found]) -> bool:
+        """Whether the parameters still have their forms, and the state is still this run's."""
+        self._locals[:] = self._local(self.params)
+        return tensors.forms(self._locals) == self._forms and self.ledger.is_shown_in(state)
+
+    def step(self, books: Books, measure: bool, clipped_norm: Tensor | None) -> Any:
+        """Apply the parameters' gradients, and return their norm if it was measured.
+
+        `clipped_norm` stands in for that of gradients that have been clipped already.
+        """
+        grads = self._gradients.take(self._local([param.grad for param in self.params]))
+        present, counts, step = self._gradients.present, self.ledger.counts, books.settle().step
+        if not present and not self.division:
+            return None
+        norm, verdict = self._judge(grads, measure, clipped_norm)
+        book = functools.partial(books.enter, counts, present, self._groups.rate(MAIN, step), norm)
+        if verdict.ok is False:
+            book(0, 0)
+            return norm
+        weights = self._weights(grads)
+        parts = self._stepper.stage(
+            weights, counts, self._settings(step, verdict), self._gradients.kinds
+        )
+        staged, failures = _hold(parts)
+        with _uninterrupted():
+            for part in staged:
+                part.commit()
+            torch.autograd.graph.increment_version([self.params[index] for index in present])
+            self._share(weights["param"])
+            book(*self._refreshes(failures))
+            prune = self._recipe.prune
+            if prune and pruning.due(host, prune, step) and (verdict.ok is None or verdict.ok):
+                renew_masks(self.plan, step, self._locals, self.ledger.masks, self.division)
+                self._kept = count_kept(self.ledger.masks, self.division)
+        return norm
+
+    def paths(self, step: int) -> list[str]:
+        """How each entry is updated, given a gradient like its last one."""
+        params = [
+            x.new_empty(entry.parameter.shape) if self._is_assembled(index) else x
+            for index, (entry, x) in enumerate(zip(self.plan.entries, self._locals, strict=True))
+        ]
+        grads = list(params)
+        for index, (_, is_sparse) in self._gradients.kinds.items():
+            if is_sparse:
+                grads[index] = params[index].new_zeros(1).to_sparse()
+        columns = {"grad": grads, "param": params, "mask": self.ledger.masks}
+        factor = 1.0 if self._recipe.clip else None
+        settings = self._settings(step, Verdict(factor))
+        paths = self._stepper.paths(columns | {"carry": self.ledger.carries}, settings)
+        for index, owner in self.owners.items():
+            paths[index] = f"{paths.get(index, 'elsewhere')}, on rank {owner}"
+        return [paths.get(index, "none: it is empty") for index in range(len(params))]
+
+    def kept(self) -> dict[str, int]:
+        """How many weights each mask keeps. It needs no other rank."""
+        return {entry.name: int(self._kept[index]) for index, entry in self.plan.pruned()}
+
+    def held_bytes(self) -> list[int]:
+        """The state of each entry that is in this rank's memory."""
+        return [
+            sum(shards.local(x, x).nbytes for key, x in table.items() if key != "step")
+            for table in self.ledger.tables
+        ]
+
+    def owners_by_name(self) -> dict[str, int]:
+        return {self.plan.entries[index].name: owner for index, owner in self.owners.items()}
+
+    def _is_assembled(self, index: int) -> bool:
+        mine = index in self.owners and index not in self.plan.elsewhere
+        return mine and shards.is_sharded(self.params[index])
+
+    def _local(self, arrays: Sequence[Any]) -> list[Any]:
+        found = list(arrays)
+        for index in self.division.sharded if self.division else ():
+            if found[index] is not None:
+                found[index] = shards.local(found[index], self.params[index])
+        return found
+
+    def _judge(self, grads: Sequence[Tensor], measure: bool, norm: Any) -> tuple[Any, Verdict]:
+        """The norm, and the verdict: Python values on the CPU, and tensors on an accelerator."""
+        clip, guarded = self._recipe.clip if norm is None else None, self._recipe.guarded
+        if norm is None and (clip or guarded or measure):
+            shares = self.division.weights if self.division else [1.0] * len(grads)
+            squares = self._gradients.sum_of_squares(grads, shares)
+            if self.division:
+                squares = self.division.total(0.0 if squares is None else squares)[0]
+            norm = xp.sqrt(squares)
+        if norm is None:
+            return None, Verdict()
+        if kernels.on_host(norm.device):
+            norm = norm.tolist()
+            skip = guarded and not math.isfinite(norm)
+            return norm, Verdict(clip and float(clip.factor(host, norm)), False if skip else None)
+        return norm, Verdict(clip and clip.factor(xp, norm), norm.isfinite() if guarded else None)
+
+    def _settings(self, step: int, verdict: Verdict) -> Settings:
+        @functools.cache
+        def setting(route: Route, count: int, device: torch.device) -> Setting:
+            rule = self._groups.rule(route)
+            c = phases.scalars(host, rule, self._groups.rate(route, step), count)
+            there = (x.to(device) if isinstance(x, Tensor) else x for x in verdict)
+            return Setting(rule, c, Verdict(*there))
+
+        entries, counts = self.plan.entries, self.ledger.counts
+        return lambda i: setting(entries[i].route, int(counts[i]), self._locals[i].device)
+
+    def _weights(self, grads: list[Any]) -> Weights:
+        """What the jobs work on: local tensors, and whole ones where this rank is the owner."""
+        weights = {"grad": grads, "param": self._locals, "mask": self.ledger.masks}
+        if self.division and (wanted := [i for i in self.owners if i in self.division.sharded]):
+            parcels, places = [], []
+            weights = {key: list(column) for key, column in weights.items()}
+            for index in wanted:
+                for key, column in weights.items():
+                    if (part := column[index]) is not None:
+                        places.append((column, index, len(parcels)))
+                    elif key == "grad":  # the others must not wait in vain
+                        part = torch.zeros_like(self._locals[index])
+                    else:
+                        continue
+                    parcels.append(Parcel(index, self.owners[index], part))
+            wholes = self.division.collect(parcels)
+            for column, index, position in places:
+                column[index] = wholes[position]
+        return weights | {"carry": self.ledger.carries}
+
+    def _share(self, params: Sequence[Tensor]) -> None:
+        if self.division:
+            parcels = [Parcel(i, owner, self._locals[i]) for i, owner in self.owners.items()]
+            wholes = [None if i in self.plan.elsewhere else params[i] for i in self.owners]
+            self.division.deliver(parcels, wholes)
+
+    def _refreshes(self, failures: list[Tensor]) -> tuple[Any, Any]:
+        """How many refreshes this step had on all ranks, and how many blocks failed in them."""
+        failed = sum(x.to(failures[0].device) for x in failures)
+        if self.division and any(self.plan.entries[i].preconditioned for i in self.owners):
+            refreshes, failed = self.division.total(len(failures), failed)
+            return refreshes, failed
+        return len(failures), failed
+
+
+def _hold(parts: Iterator[Staged]) -> tuple[list[Staged], list[Tensor]]:
+    """The parts to commit, and the failures of each refresh.
+
+    Nothing is written until everything is computed, unless holding it would take too much memory.
+    """
+    staged, failures, held = [], [], 0
+    for part in parts:
+        staged.append(part)
+        failures += [] if part.failures is None else [part.failures]
+        if (held := held + part.held_bytes) > _STAGE_BYTES:
+            for each in staged:
+                each.commit()
+            staged, held = [], 0
+    return staged, failures
+
+
+@contextmanager
+def _uninterrupted() -> Iterator[None]:
+    """Hold Ctrl-C back, so that the weights which a handler saves are those of a whole step."""
+    handler = signal.getsignal(signal.SIGINT)
+    if threading.current_thread() is not threading.main_thread() or not callable(handler):
+        yield
+        return
+    caught: list[tuple[Any, ...]] = []
+    signal.signal(signal.SIGINT, lambda *arguments: caught.append(arguments))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, handler)
+        if caught:
+            handler(*caught[0])

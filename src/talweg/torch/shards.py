@@ -1,0 +1,66 @@
+"""DTensors: which part of a tensor each rank holds."""
+
+import math
+import sys
+from typing import Any, TypeAlias
+
+import torch
+from torch import Tensor
+
+Box: TypeAlias = tuple[slice, ...]
+
+
+def is_sharded(x: object) -> bool:
+    """Whether `x` is a DTensor, without the import that plain models have no need of."""
+    module = sys.modules.get("torch.distributed.tensor")
+    return module is not None and isinstance(x, module.DTensor)
+
+
+def local(x: Any, like: Any) -> Tensor:
+    """The part of `x`, sharded or whole, that matches this rank's part of `like`."""
+    if not is_sharded(like):
+        return x.full_tensor() if is_sharded(x) else x
+    if not is_sharded(x):
+        return x[boxes(like)[torch.distributed.get_rank()]]
+    if (x.device_mesh, x.placements) != (like.device_mesh, like.placements):
+        x = x.redistribute(like.device_mesh, like.placements)
+    with torch.no_grad():
+        part = x.to_local()
+    return part.wait() if hasattr(part, "wait") else part
+
+
+def wrap(part: Tensor, like: Any) -> Tensor:
+    """The inverse of `local`. It shares the part's memory."""
+    if not is_sharded(like):
+        return part
+    placed = like.device_mesh, like.placements
+    return type(like).from_local(part, *placed, shape=like.shape, stride=like.stride())
+
+
+def pieces(x: Any) -> int:
+    """How many different parts the ranks hold."""
+    if not is_sharded(x):
+        return 1
+    sizes = zip(x.device_mesh.shape, x.placements, strict=True)
+    return math.prod(size for size, placement in sizes if not placement.is_replicate())
+
+
+def boxes(x: Any) -> dict[int, Box]:
+    """The part of a DTensor that each rank of its mesh holds, by global rank."""
+    from torch.distributed.tensor import Replicate, Shard
+
+    if unknown := [p for p in x.placements if type(p) not in (Replicate, Shard)]:
+        raise NotImplementedError(
+            f"a parameter placed as {unknown[0]} cannot be assembled; only element-wise rules "
+            "without pruning can train it"
+        )
+    mesh = x.device_mesh.mesh
+    found = {}
+    for coordinates in torch.ones_like(mesh).nonzero().tolist():
+        spans = [range(size) for size in x.shape]
+        for placement, position, count in zip(x.placements, coordinates, mesh.shape, strict=True):
+            if isinstance(placement, Shard):
+                chunk = -(-len(spans[placement.dim]) // count)
+                spans[placement.dim] = spans[placement.dim][position * chunk :][:chunk]
+        found[int(mesh[tuple(coordinates)])] = tuple(slice(s.start, s.stop) for s in spans)
+    return found

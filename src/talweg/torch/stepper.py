@@ -1,0 +1,135 @@
+"""Sorts the parameters of a plan into jobs, and hands each its tensors."""
+
+import itertools
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any
+
+from torch import Tensor
+
+from talweg.engine.plan import Entry, Member, Plan
+from talweg.layout import View
+from talweg.ops.torch import xp
+from talweg.rules.base import State
+from talweg.torch import tensors
+from talweg.torch.jobs import ElementwiseJob, Job, StackedJob, Staged, Weights
+from talweg.torch.update import Setting
+
+Settings = Callable[[int], Setting]
+"""The setting of an entry, by its index."""
+
+
+class Stepper:
+    """Updates the entries whose `slots` are here: one table for each of the plan's buckets.
+
+    The parameters must keep their types, shapes and strides, and the gradients and element-wise
+    slots must be laid out like them. Their addresses may change.
+    """
+
+    def __init__(self, plan: Plan, slots: Sequence[State], fused: bool) -> None:
+        self._plan, self._slots, self._fused = plan, slots, fused
+        self._here = sorted({member.entry for bucket in plan.buckets for member in bucket.members})
+        self._programs: dict[Hashable, dict[Any, Any]] = {}
+        self._addresses: list[int] = []
+        self._shared: set[int] = set()
+        self._sorted_for: object = None
+        self._jobs: list[Job] = []
+        self._rearranged: dict[int, View] = {}
+
+    def stage(
+        self, weights: Weights, counts: Sequence[int], settings: Settings, kinds: object
+    ) -> Iterator[Staged]:
+        """The update, part by part. `kinds` is a new object whenever other gradients are present."""
+        self._check_memory(weights["param"])
+        if kinds is not self._sorted_for:
+            self._jobs, self._sorted_for = list(self._sort(weights, counts)), kinds
+            self._rearranged = {
+                index: view
+                for job in self._jobs
+                if isinstance(job, StackedJob)
+                for index, view in zip(job.indices, job.views, strict=True)
+                if not _is_arranged(weights["param"][index], view)
+            }
+        arranged = {key: list(x) for key, x in weights.items()} if self._rearranged else {}
+        written = []
+        for (index, view), (key, column) in itertools.product(
+            self._rearranged.items(), arranged.items()
+        ):
+            if column[index] is not None:
+                own = column[index].permute(view.order)
+                column[index] = own.contiguous()
+                written += [(own, column[index])] if key in ("param", "carry") else []
+        for job in self._jobs:
+            yield from job.stage(arranged or weights, settings(job.indices[0]))
+        yield Staged(lambda: [own.copy_(copy) for own, copy in written])
+
+    def paths(self, weights: Weights, settings: Settings) -> dict[int, str]:
+        """How each entry would be updated, and why."""
+        self._check_memory(weights["param"])
+        paths = {}
+        for job in self._sort(weights, [0] * len(self._plan.entries)):
+            paths.update(dict.fromkeys(job.indices, job.path(settings(job.indices[0]))))
+        return paths
+
+    def _check_memory(self, params: Sequence[Tensor]) -> None:
+        here = [params[index] for index in self._here]
+        addresses = tensors.addresses(here)
+        if addresses == self._addresses:
+            return
+        for index, param in zip(self._here, here, strict=True):
+            if not tensors.is_allocated(param):
+                raise ValueError(f"the memory of {self._plan.entries[index].name} has been freed")
+        shared = {self._here[position] for position in tensors.overlapping(here)}
+        if shared != self._shared:
+            self._shared, self._sorted_for = shared, None
+        self._addresses = addresses
+
+    def _sort(self, weights: Weights, counts: Sequence[int]) -> Iterator[Job]:
+        """Members share a job if they have gradients, and agree in count, types and path."""
+        entries = self._plan.entries
+
+        def likeness(member: Member) -> Any:
+            index = member.entry
+            if weights["grad"][index] is None:
+                return None
+            given = {key: x for key, column in weights.items() if (x := column[index]) is not None}
+            types = tuple((key, xp.dtype(x)) for key, x in given.items())
+            obstacle = self._obstacle(index, given["param"], given["grad"])
+            return entries[index].route, types, given["param"].device, obstacle, counts[index]
+
+        flat: dict[Any, list[tuple[int, State]]] = {}
+        for bucket, slots in zip(self._plan.buckets, self._slots, strict=True):
+            for key, run in itertools.groupby(bucket.members, likeness):
+                members = list(run)
+                indices = [member.entry for member in members]
+                if key and bucket.first.view:
+                    views = [view for index in indices if (view := entries[index].view)]
+                    blocks = slice(members[0].blocks.start, members[-1].blocks.stop)
+                    part = {name: x[blocks] for name, x in slots.items()}
+                    yield StackedJob(*self._job(key, indices, bucket.shape), members, views, part)
+                elif key:
+                    flat.setdefault(key, []).append((indices[0], slots))
+        for key, found in flat.items():
+            columns = {name: [slots[name] for _, slots in found] for name in found[0][1]}
+            yield ElementwiseJob(*self._job(key, [index for index, _ in found], None), columns)
+
+    def _job(
+        self, key: Any, indices: list[int], shape: Hashable
+    ) -> tuple[Entry, Any, Any, Any, Any, Any]:
+        route, types, device, obstacle, _ = key
+        programs = self._programs.setdefault((route, types, device, shape), {})
+        return self._plan.entries[indices[0]], indices, dict(types), device, obstacle, programs
+
+    def _obstacle(self, index: int, param: Tensor, grad: Tensor) -> str | None:
+        entry = self._plan.entries[index]
+        obstacles = {
+            "fused=False": not self._fused,
+            "only the rows of a lazy gradient are updated": grad.is_sparse,
+            "it is a tensor subclass": not tensors.is_plain(param),
+            "it shares memory with another parameter": index in self._shared,
+            "its strides leave gaps": not entry.view and not tensors.is_dense(param),
+        }
+        return next((reason for reason, holds in obstacles.items() if holds), None)
+
+
+def _is_arranged(param: Tensor, view: View) -> bool:
+    return param.is_contiguous() and param.permute(view.order).is_contiguous()

@@ -1,0 +1,107 @@
+"""The ranks that train one model, and the few collectives that the optimiser runs among them."""
+
+import itertools
+import time
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, distributed, nn
+
+from talweg.torch import shards
+from talweg.torch.parameters import unwrap
+
+PATIENCE = 30.0
+"""Seconds that the first rank waits for the others to call `state_dict()` too."""
+
+_ALIGNMENT = 8
+
+
+class Team:
+    """A process group. If it `replicates`, plain tensors are known to be equal on all its ranks."""
+
+    def __init__(self, group: Any, replicates: bool) -> None:
+        self.group, self.replicates = group, replicates
+        self.rank, self.size = group.rank(), group.size()
+        self.global_ranks = distributed.get_process_group_ranks(group)
+
+    @classmethod
+    def find(cls, group: Any, params: Sequence[Tensor]) -> "Team | None":
+        """The team of the given group, or else of the parameters' largest mesh."""
+        replicates = group is not None
+        meshes: list[Any] = [p.device_mesh for p in params if shards.is_sharded(p)]  # type: ignore[attr-defined]
+        if group is None and meshes:
+            mesh = max(meshes, key=lambda mesh: mesh.size())
+            if mesh.ndim > 1 and mesh.size() == distributed.get_world_size():
+                group = distributed.group.WORLD
+            else:
+                group = (mesh._flatten() if mesh.ndim > 1 else mesh).get_group()
+        return None if group is None else cls(group, replicates)
+
+    def total(self, x: Tensor) -> Tensor:
+        distributed.all_reduce(x, group=self.group)
+        return x
+
+    def broadcast(self, x: Tensor, owner: int) -> Tensor:
+        distributed.broadcast(x, group=self.group, group_src=owner)
+        return x
+
+    def exchange(
+        self,
+        sends: Mapping[int, Sequence[Tensor]],
+        receives: Mapping[int, Sequence[Tensor]],
+        device: torch.device,
+    ) -> None:
+        """Copy the tensors meant for each rank into those that it offers, in one collective."""
+        outgoing, sent, places = self._buffer(sends, device)
+        for place, x in places:
+            place.copy_(x)
+        incoming, received, places = self._buffer(receives, device)
+        distributed.all_to_all_single(incoming, outgoing, received, sent, group=self.group)
+        for place, x in places:
+            x.copy_(place)
+
+    def meet(self, purpose: str) -> None:
+        """Wait for all ranks, and raise rather than hang if they have gone on without this one.
+
+        It is mostly the first rank that calls alone, and the others that wait for it to finish some
+        work of its own, so they are far more patient.
+        """
+        store = self.group.get_group_store()
+        key = f"talweg/{purpose}"
+        arrived = store.add(key, 1)
+        full = -(-arrived // self.size) * self.size
+        deadline = time.monotonic() + (store.timeout.total_seconds() if self.rank else PATIENCE)
+        while arrived < full:
+            time.sleep(0.002)
+            arrived = store.add(key, 0)
+            leave = time.monotonic() > deadline and arrived < full
+            if leave and int(store.compare_set(key, str(arrived), str(arrived - 1))) < arrived:
+                raise RuntimeError(
+                    f"{purpose} gathers state that is divided among {self.size} ranks, so every "
+                    "rank must call it, even if only one saves the result"
+                )
+
+    def _buffer(
+        self, tensors: Mapping[int, Sequence[Tensor]], device: torch.device
+    ) -> tuple[Tensor, list[int], list[tuple[Tensor, Tensor]]]:
+        """Bytes for all the tensors, how many of them go with each rank, and each one's place."""
+        by_rank = [tensors.get(rank, ()) for rank in range(self.size)]
+        sizes = [[-(-x.nbytes // _ALIGNMENT) * _ALIGNMENT for x in each] for each in by_rank]
+        buffer = torch.empty(sum(map(sum, sizes)), dtype=torch.uint8, device=device)
+        parts = buffer.split([size for each in sizes for size in each]) if any(sizes) else ()
+        places = [
+            (part[: x.nbytes].view(x.dtype).view(x.shape), x)
+            for part, x in zip(parts, itertools.chain(*by_rank), strict=True)
+            if x.numel()
+        ]
+        return buffer, list(map(sum, sizes)), places
+
+
+def find_ddp(model: object) -> nn.parallel.DistributedDataParallel | None:
+    """The DDP wrapper of a model, which may be compiled."""
+    while isinstance(model, nn.Module):
+        if isinstance(model, nn.parallel.DistributedDataParallel):
+            return model
+        model = None if unwrap(model) is model else unwrap(model)
+    return None

@@ -1,0 +1,161 @@
+"""The data-parallel train step."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor, distributed, nn
+from torch.utils import _pytree as pytree
+
+from talweg.clipping import Clip, global_norm
+from talweg.ops import work_dtype
+from talweg.ops.torch import xp
+from talweg.torch import shards
+from talweg.torch.optimizer import Optimizer, Request
+from talweg.torch.team import Team, find_ddp
+
+Batch = Any
+
+
+def train_step(
+    loss_fn: Callable[[nn.Module, Batch], Tensor],
+    model: nn.Module,
+    optimizer: Optimizer,
+    *,
+    micro_batches: int = 1,
+) -> Callable[[Batch], tuple[Tensor, Tensor]]:
+    """A function that trains on one batch, and returns the loss and the norm before clipping.
+
+    `loss_fn(model, batch)` gives the mean loss of its examples, which run along the first axis of
+    the batch's tensors. Each rank passes its own part of the global batch, and the parts count by
+    their sizes. DDP and FSDP2 average the gradients. Those of a plain model are averaged here, over
+    the optimiser's process group or else over all ranks.
+
+    Args:
+        micro_batches: Cuts each batch into this many parts, and accumulates their gradients.
+    """
+    if not isinstance(optimizer, Optimizer):
+        raise TypeError(
+            f"train_step needs a talweg.torch.Optimizer, got {type(optimizer).__name__}"
+        )
+    if type(micro_batches) is not int or micro_batches < 1:
+        raise ValueError(f"micro_batches must be a whole number from 1, got {micro_batches!r}")
+    return _TrainStep(loss_fn, model, optimizer, micro_batches)
+
+
+class _TrainStep:
+    def __init__(
+        self, loss_fn: Callable[..., Tensor], model: nn.Module, optimizer: Optimizer, parts: int
+    ) -> None:
+        self._loss_fn, self._model, self._optimizer, self._parts = loss_fn, model, optimizer, parts
+        self._ddp, params = find_ddp(model), self._params()
+        self._device, sharded = params[0].device, any(map(shards.is_sharded, params))
+        group = self._ddp.process_group if self._ddp else optimizer._process_group
+        if group is None and not sharded and distributed.is_available():
+            group = distributed.group.WORLD
+        team = Team.find(group, params)
+        self._team = team if team and team.size > 1 else None
+        clip = optimizer.recipe.clip
+        self._own_clip = clip if self._team and clip and clip.per_replica else None
+        if self._own_clip and sharded:
+            raise ValueError(
+                "Clip(per_replica=True) needs each replica's own gradient, but a sharded model "
+                "averages them during the backward pass. Use DDP, or clip after the average"
+            )
+        self._averages = bool(self._team and (self._own_clip or not (self._ddp or sharded)))
+
+    def __call__(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        examples, weight = _size(batch), 1.0
+        if self._team:  # this rank's weight in an even average, which may stay on the device
+            count = torch.full((), examples, dtype=torch.float64, device=self._device)
+            weight = examples * self._team.size / self._team.total(count)  # type: ignore[assignment]
+        self._optimizer.zero_grad()
+        loss = self._backward(batch, examples, 1.0 if self._averages else weight)
+        clipped_norm = None
+        if self._team:
+            loss = self._team.total((loss * weight / self._team.size).to(loss.dtype))
+            if self._averages:
+                share = weight / self._team.size
+                clipped_norm = _average(self._params(), share, self._own_clip, self._team)
+        request = self._optimizer._request = Request(clipped_norm)
+        try:
+            self._optimizer.step()
+        finally:
+            self._optimizer._request = None
+        norm = 0.0 if request.norm is None else request.norm
+        return loss, torch.as_tensor(norm, dtype=loss.dtype)
+
+    def _backward(self, batch: Batch, examples: int, weight: Any) -> Tensor:
+        """Accumulate `weight` times the gradient of the batch's mean loss, and return that loss."""
+        if examples < self._parts > 1:
+            raise ValueError(f"{examples} examples cannot make {self._parts} micro-batches")
+        total: Any = 0
+        for index, part in enumerate(_split(batch, examples, self._parts), 1):
+            with self._syncing(index == self._parts and not self._averages):
+                loss = self._loss_fn(self._model, part)
+                if not isinstance(loss, Tensor) or loss.numel() != 1:
+                    raise ValueError("loss_fn must return one number, the mean loss, as a tensor")
+                share = _size(part) / examples if self._parts > 1 else 1.0
+                (loss * (share * weight)).backward()
+            if examples:  # the mean of nothing is NaN, and has no weight
+                total = total + share * _wide(shards.local(loss.detach(), None).reshape(()))
+        return total if examples else torch.zeros_like(_wide(loss.detach()))
+
+    def _syncing(self, wanted: bool) -> AbstractContextManager[Any]:
+        return self._ddp.no_sync() if self._ddp and not wanted else nullcontext()
+
+    def _params(self) -> list[Tensor]:
+        return [param for group in self._optimizer.param_groups for param in group["params"]]
+
+
+@torch.no_grad()
+def _average(params: Sequence[Tensor], share: Any, clip: Clip | None, team: Team) -> Tensor | None:
+    """Give every rank the average gradient, in one collective. A weight that none used keeps None.
+
+    With `clip` each rank clips its own first, and the norm of the unclipped average is returned.
+    """
+    params = [param for param in params if param.requires_grad]
+    dtype = getattr(torch, work_dtype(*map(xp.dtype, params)))
+    grads = [torch.zeros_like(p) if p.grad is None else p.grad.to_dense() for p in params]
+    flat = torch.cat([grad.reshape(-1).to(dtype) for grad in grads])
+    versions = [flat * clip.factor(xp, global_norm(xp, [flat])), flat] if clip else [flat]
+    used = flat.new_tensor([param.grad is not None for param in params])
+    everything = team.total(torch.cat([*(x * share for x in versions), used]))
+    average, *unclipped, used = everything.split([len(flat)] * len(versions) + [len(params)])
+    pieces = average.split([param.numel() for param in params])
+    for param, grad, piece, users in zip(params, grads, pieces, used.tolist(), strict=True):
+        param.grad = grad.copy_(piece.view(param.shape)) if users else None
+    return global_norm(xp, unclipped) if clip else None
+
+
+def _wide(x: Tensor) -> Tensor:
+    return xp.astype(x, work_dtype(xp.dtype(x)))
+
+
+def _size(batch: Batch) -> int:
+    """The number of examples, or 1 for a batch that holds no tensor."""
+    arrays = (x for x in pytree.tree_leaves(_plain(batch)) if isinstance(x, Tensor) and x.ndim)
+    return next(map(len, arrays), 1)
+
+
+def _split(batch: Batch, examples: int, count: int) -> Iterator[Batch]:
+    if count == 1:
+        yield batch
+        return
+    for index in range(count):
+        rows = slice(examples * index // count, examples * (index + 1) // count)
+        yield pytree.tree_map_only(
+            Tensor, lambda x, rows=rows: _rows(x, rows, examples), _plain(batch)
+        )
+
+
+def _rows(x: Tensor, rows: slice, examples: int) -> Tensor:
+    if x.ndim and len(x) != examples:
+        raise ValueError(f"a batch has tensors of {examples} and of {len(x)} examples")
+    return x[rows] if x.ndim else x
+
+
+def _plain(batch: Batch) -> Batch:
+    """Tokenisers return mappings that torch cannot look into."""
+    return dict(batch) if isinstance(batch, Mapping) else batch

@@ -1,0 +1,110 @@
+"""One update of one set of arrays: the function that the eager path calls and the fused traces."""
+
+from collections.abc import Hashable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import torch
+
+from talweg._config import hints
+from talweg.engine import phases
+from talweg.engine.phases import Verdict
+from talweg.layout import Shape
+from talweg.ops import Array, Ops
+from talweg.rules.base import Rule, Scalars, State
+from talweg.torch import kernels
+from talweg.torch.kernels.program import Program
+from talweg.torch.kernels.schedule import Schedule
+from talweg.torch.kernels.trace import Trace
+
+WEIGHT_KEYS = ("grad", "param", "mask", "carry")
+"""The arrays that have the parameter's own shape, whatever the rule's view."""
+
+
+class Setting(NamedTuple):
+    """Everything that an update takes besides the arrays. `observed` skips `Rule.observe`."""
+
+    rule: Rule
+    c: Scalars
+    verdict: Verdict
+    observed: bool = False
+
+    def flatten(self) -> tuple[Hashable, dict[Hashable, Any]]:
+        """What shapes the computation, and the numbers that a program takes, by their paths."""
+        numbers: dict[Hashable, Any] = {}
+        fixed: list[Hashable] = [self.observed]
+        for path, value in self._leaves():
+            if isinstance(value, float | torch.Tensor):
+                numbers[path] = value
+                fixed.append(type(value) is torch.Tensor)
+            else:
+                fixed.append(value if isinstance(value, bool | str | None) else type(value))
+        return tuple(fixed), numbers
+
+    def traced(self, trace: Trace) -> "Setting":
+        """This setting, with an input of the trace in place of each number."""
+
+        def swap(value: Any, *path: Hashable) -> Any:
+            if isinstance(value, tuple):
+                return tuple(swap(x, *path, i) for i, x in enumerate(value))
+            if isinstance(value, torch.Tensor):
+                return trace.input(path, (), value.dtype == torch.bool)
+            return trace.input(path, None) if isinstance(value, float) else value
+
+        rule, c, verdict = (
+            {key: swap(x, part, key) for key, x in table.items()} for part, table in self._tables()
+        )
+        return Setting(self.rule.with_settings(**rule), Scalars(**c), Verdict(**verdict), self[3])
+
+    def _tables(self) -> Iterator[tuple[str, Mapping[str, Any]]]:
+        yield "rule", {key: getattr(self.rule, key) for key in hints(type(self.rule))}
+        yield "c", {key: _real(x) for key, x in vars(self.c).items()}
+        yield "verdict", self.verdict._asdict()
+
+    def _leaves(self) -> Iterator[tuple[Hashable, Any]]:
+        for part, table in self._tables():
+            for key, value in table.items():
+                if isinstance(value, tuple):
+                    yield from (((part, key, i), x) for i, x in enumerate(value))
+                else:
+                    yield (part, key), value
+
+
+def update(xp: Ops, setting: Setting, arrays: State, work: str, stored_as: str) -> State:
+    """The new value of each slot that changes, and under "param" what to add to the parameter."""
+    rule, c, verdict, observed = setting
+    grad, param = verdict.clip(xp, arrays["grad"], work), xp.astype(arrays["param"], work)
+    state = {key: x for key, x in arrays.items() if key not in WEIGHT_KEYS}
+    new = {} if observed else phases.observe(xp, rule, grad, state, c)
+    delta, changed = rule.update(xp, grad, param, state | new, c)
+    delta, carry = phases.finish(xp, delta, param, stored_as, *map(arrays.get, ("mask", "carry")))
+    new |= changed if carry is None else changed | {"carry": carry}
+    kept = {key: verdict.keep(xp, x, arrays[key]) for key, x in new.items()}
+    return kept | {"param": verdict.keep(xp, delta, 0.0)}
+
+
+def compile_update(
+    setting: Setting,
+    scattered: Mapping[str, str],
+    stacked: Mapping[str, Shape],
+    shape: Shape | None,
+    work: str,
+    device: torch.device,
+) -> Program:
+    """`update` as a program, given the types of the `scattered` arrays and the shapes of the rest.
+
+    Without a `shape`, it is element-wise and serves tensors of any shapes.
+    """
+    backend, trace, full = kernels.backend_for(device), Trace(work, shape is None), shape or (2,)
+    arrays: dict[str, Array] = {k: trace.input(k, full, x == "bool") for k, x in scattered.items()}
+    arrays |= {key: trace.input(key, size) for key, size in stacked.items()}
+    new = update(trace, setting.traced(trace), arrays, work, scattered["param"])
+    new["param"] = arrays["param"] + new["param"]
+    types = {arrays[key].index: dtype for key, dtype in scattered.items()}
+    outputs = {arrays[key].index: trace.index(x) for key, x in new.items()}
+    return Program(Schedule(trace, full, types, outputs), backend, device)
+
+
+def _real(scalar: Any) -> Any:
+    """A scalar as a Python float or bool, whichever of NumPy's types it came in."""
+    scalar = scalar.item() if hasattr(scalar, "item") else scalar
+    return float(scalar) if type(scalar) is int else scalar

@@ -1,0 +1,81 @@
+"""Every rule, in every framework, on every path. A new rule is found by itself."""
+
+import functools
+
+import numpy as np
+import pytest
+from harness import COMPILED, PATHS, RULES, error, problem, run, start
+
+import talweg as tw
+
+# Blocks are square where they can be. SOAP's basis is ambiguous, and so differs between libraries,
+# on the long side of an oblong block until it has seen enough gradients.
+SHAPES = {"w": (6, 12), "conv": (6, 3, 2, 2), "embedding": (9, 4), "b": (5,), "s": ()}
+PARAMS, GRADS = problem(SHAPES, steps=8)
+
+every_rule = pytest.mark.parametrize("name", RULES)
+
+
+def recipe(name):
+    schedule = tw.schedules.Cosine(steps=10, warmup=2)
+    return tw.Recipe(RULES[name], schedule=schedule, clip=tw.Clip(13.0))
+
+
+@functools.cache
+def on_numpy(name):
+    return run("numpy", recipe(name), PARAMS, GRADS, "float64")
+
+
+@every_rule
+@pytest.mark.parametrize("path", PATHS)
+def test_float64_agrees_with_numpy(name, path):
+    result = run(path, recipe(name), PARAMS, GRADS, "float64")
+    assert error(result, on_numpy(name), PARAMS) < 1e-8
+
+
+@every_rule
+@pytest.mark.parametrize("path", [*COMPILED, "torch-eager"])
+def test_float32_agrees_with_numpy_skips_a_nan_and_resumes_exactly(name, path):
+    poisoned = GRADS[0] | {"b": GRADS[0]["b"] * np.nan}
+    with start(path, recipe(name), PARAMS) as training:
+        for grads in [*GRADS[:3], poisoned, *GRADS[3:5]]:
+            training.step(grads)
+        halfway, saved = training.params(), training.save()
+        for grads in GRADS[5:]:
+            training.step(grads)
+        result, stats = training.params(), training.stats()
+        assert error(result, on_numpy(name), PARAMS) < 1e-3
+        assert (stats["step"], stats["skipped"], stats["root_failures"]) == (8, 1, 0)
+        assert stats["lr"] == pytest.approx(0.01 * recipe(name).schedule(7))
+        assert stats["grad_norm"] == pytest.approx(np.hypot.reduce(flat(GRADS[-1])))
+
+        training.restart(halfway)
+        training.load(saved)
+        for grads in GRADS[5:]:
+            training.step(grads)
+        np.testing.assert_equal(training.params(), result)
+        assert training.stats() == stats
+
+
+def flat(table):
+    return np.concatenate([x.ravel() for x in table.values()])
+
+
+@every_rule
+@pytest.mark.parametrize("path", ["torch-fused", "torch-eager", "jax-jit"])
+def test_tiny_and_empty_tensors_do_not_disturb_the_others(name, path):
+    odd = {"a": (), "b": (1,), "c": (0,), "d": (0, 4), "e": (1, 1)}
+    params, grads = problem(odd | {"w": (4, 4)}, steps=4)
+    together = run(path, RULES[name], params, grads, "float64")
+    for key, x in params.items():
+        alone = [{key: grad[key]} for grad in grads]
+        expected = run("numpy", tw.Recipe(RULES[name]), {key: x, "z": np.eye(2)}, alone, "float64")
+        np.testing.assert_allclose(together[key], expected[key], rtol=1e-8)
+
+
+@pytest.mark.parametrize("name", ["adam", "qhadam", "adafactor", "shampoo", "soap", "muon"])
+@pytest.mark.parametrize("path", COMPILED)
+def test_a_hundred_gradients_near_eps_agree(name, path):
+    params, grads = problem({"w": (6, 6), "b": (5,)}, steps=100, scale=1e-7)
+    expected = run("numpy", RULES[name], params, grads, "float64")
+    assert error(run(path, RULES[name], params, grads), expected, params) < 1e-3
