@@ -9,11 +9,10 @@ A committed fixture is never made again: a new format gets a new one beside it.
 import sys
 from pathlib import Path
 
-import jax
 import numpy as np
 import orbax.checkpoint as ocp
 from harness import RULES
-from jax_helpers import RAMP, advance, arrays, stepper
+from jax_helpers import RAMP, advance, arrays, quick_jit, stepper
 
 import talweg as tw
 
@@ -25,9 +24,9 @@ RECIPES = {
 
 
 def problem():
-    """A bfloat16 matrix and a float32 vector."""
+    """A layer with a bfloat16 matrix and a float32 vector."""
     params, grads = arrays(steps=STEPS)
-    params, *grads = (x | {"w": x["w"].astype("bfloat16")} for x in (params, *grads))
+    params, *grads = ({"layer": x | {"w": x["w"].astype("bfloat16")}} for x in (params, *grads))
     return params, grads
 
 
@@ -47,7 +46,7 @@ def start(recipes, params):
 
 
 def steps(recipes):
-    return {name: jax.jit(stepper(tw.jax.optimizer(x))) for name, x in recipes.items()}
+    return {name: quick_jit(stepper(tw.jax.optimizer(x))) for name, x in recipes.items()}
 
 
 def go_on(steps, runs, grads):
@@ -70,6 +69,7 @@ def fixture(folder):
     params, state = advance(stepper(optimizer), params, optimizer.init(params), grads[:-1])
     after, _ = stepper(optimizer)(params, state, grads[-1])
     save(folder / "checkpoint", {"params": params, "state": state})
+    (folder / "checkpoint" / "commit_success.txt").write_text("")  # it held an absolute path
     recipe.save(folder / "recipe.yaml")
     tables = {"grad": grads[-1], "after": after}
     flat = {f"{key} {name}": np.float32(x) for key in tables for name, x in tables[key].items()}

@@ -1,6 +1,7 @@
 """Checks that need several devices. JAX fixes their number at start-up, so this is a script.
 
 It prints a JSON table of each check's failure, or null. test_jax_devices.py runs it.
+With --all, every rule runs in every set-up.
 """
 
 import json
@@ -146,9 +147,11 @@ def reduced_gradients_are_not_clipped_by_replica():
     recipe, batch = tw.Recipe(tw.SGD(), clip=tw.Clip(per_replica=True)), np.array([10.0, -9.0])
     bare, step = tw.jax.optimizer(recipe, axis_name="data"), tw.jax.train_step(linear, recipe)
     state, sharded = bare.init(0.0), NamedSharding(mesh_of(2), P("data"))
+    chained = tw.jax.train_step(linear, optax.chain(bare), axis_name="data")
     attempts = [
         mapped(lambda p, state, batch: bare.update(jax.grad(linear)(p, batch), state, p), 2),
         mapped(step, 2, check_vma=False),
+        lambda p, state, batch: mapped(chained, 2, check_vma=False)(p, (state,), batch),
         lambda p, state, batch: step(p, state, jax.device_put(batch, sharded)),
         jax.jit(step, in_shardings=(None, None, sharded)),
     ]
@@ -248,12 +251,12 @@ CHECKS = {
 
 
 def _grid(everything):
-    """Rules × set-ups × 2 and 3 devices. Unless `everything`, a share in which each one appears."""
+    """Rules × set-ups × 2 and 3 devices. Unless `everything`, two set-ups for each rule."""
     for i, rule in enumerate(RULES):
         for j, setup in enumerate(SETUPS):
             for devices in (2, 3):
-                wanted = rule == "shampoo" or j == i % len(SETUPS)
-                if everything or (wanted and devices == 2 + (i + j // 2) % 2):
+                sampled = j == (i + 2 * devices) % len(SETUPS)
+                if everything or sampled or (rule, devices) == ("shampoo", 3):
                     check = partial(same_as_one_device, rule, setup, devices)
                     yield f"{rule}, {setup} of {devices}", check
 

@@ -18,10 +18,13 @@ SHAPES = {"w": (6, 12), "b": (6,)}
 RAMP = tw.Prune(tw.schedules.SparsityRamp(final=0.5, end=6), every=2)
 
 # Nearly all of these tests' time goes to the compiler.
-_QUICK_COMPILER = (
-    "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true "
-    "--xla_cpu_parallel_codegen_split_count=1"
-)
+_QUICK_COMPILER = {
+    "xla_backend_optimization_level": 0,
+    "xla_llvm_disable_expensive_passes": True,
+    "xla_cpu_use_fusion_emitters": False,
+    "xla_cpu_parallel_codegen_split_count": 1,
+}
+quick_jit = partial(jax.jit, compiler_options=_QUICK_COMPILER)
 
 
 def arrays(shapes=SHAPES, steps=4, dtype="float32"):
@@ -48,7 +51,7 @@ def advance(step, params, state, grads):
 def train(optimizer, params, grads, jit=True):
     if isinstance(optimizer, tw.Recipe | tw.Rule):
         optimizer = tw.jax.optimizer(optimizer)
-    step = jax.jit(stepper(optimizer)) if jit else stepper(optimizer)
+    step = quick_jit(stepper(optimizer)) if jit else stepper(optimizer)
     return advance(step, params, optimizer.init(params), grads)
 
 
@@ -64,10 +67,10 @@ def bits(tree):
 
 def run_script(name, *arguments, quick=False):
     """The output of a script of these tests, from a process of its own."""
-    flags = {"XLA_FLAGS": _QUICK_COMPILER} if quick else {}
+    flags = " ".join(f"--{key}={str(x).lower()}" for key, x in _QUICK_COMPILER.items())
     done = subprocess.run(
         [sys.executable, str(Path(__file__).with_name(name)), *map(str, arguments)],
-        env=os.environ | flags,
+        env=os.environ | {"XLA_FLAGS": flags if quick else ""},
         capture_output=True,
         text=True,
         timeout=280,

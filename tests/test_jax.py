@@ -14,7 +14,7 @@ import pytest
 from flax import nnx
 from harness import RULES
 from jax.experimental.sparse import BCOO
-from jax_helpers import RAMP, advance, arrays, assert_close, bits, stepper, train
+from jax_helpers import RAMP, advance, arrays, assert_close, bits, quick_jit, stepper, train
 
 import talweg as tw
 
@@ -267,17 +267,20 @@ def test_float16_through_zero_non_finite_and_ordinary_gradients(name):
     prune = tw.Prune(tw.schedules.SparsityRamp(final=0.5, begin=3, end=3))
     optimizer = tw.jax.optimizer(tw.Recipe(rule, prune=prune, skip_nonfinite=True))
     shapes = {"w": (6, 6), "scalar": (), "one": (1,), "empty": (0, 4)}
-    (params, grads), step = arrays(shapes, dtype="float16"), jax.jit(stepper(optimizer))
+    (params, grads), step = arrays(shapes, dtype="float16"), quick_jit(stepper(optimizer))
 
     still, state = advance(
         step, params, optimizer.init(params), [optax.tree.zeros_like(params)] * 3
     )
     assert bits(still) == bits(params)
-    assert all(np.isfinite(x).all() for x in jax.tree.leaves(state.slots))
+    assert all(np.isfinite(x).all() for x in jax.tree.leaves(state))
 
     bad = [grads[0] | {"one": np.full(1, x, "float16")} for x in (np.nan, np.inf)]
     still, skipped = advance(step, params, state, bad)
     assert bits((still, skipped._replace(tally=None))) == bits((params, state._replace(tally=None)))
+
+    assert all(np.isfinite(x).all() for x in jax.tree.leaves(skipped))
+    assert tw.jax.stats(skipped)["grad_norm"] == np.inf
 
     result, state = advance(step, params, skipped, grads)
     stats = tw.jax.stats(state)
@@ -291,7 +294,7 @@ def test_rank_one_then_zero_then_overflowing_gradients(name):
     rng, weight = np.random.default_rng(0), jnp.zeros((784, 8))
     rank_one = np.outer(rng.normal(size=784), rng.normal(size=8)).astype("float32")
     optimizer = tw.jax.optimizer(type(RULES[name])(block_size=196, refresh_every=1))
-    step = jax.jit(stepper(optimizer))
+    step = quick_jit(stepper(optimizer))
     result, state = advance(
         step, weight, optimizer.init(weight), [rank_one] * 2 + [rank_one * 0] * 2
     )

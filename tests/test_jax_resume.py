@@ -8,7 +8,7 @@ import jax_checkpoints as checkpoints
 import numpy as np
 import pytest
 from jax_checkpoints import PAUSE, RECIPES
-from jax_helpers import arrays, assert_close, bits, run_script, stepper
+from jax_helpers import arrays, assert_close, bits, quick_jit, run_script, stepper
 
 import talweg as tw
 
@@ -22,9 +22,10 @@ def test_every_rule_resumes_bit_for_bit_in_a_new_process(tmp_path):
     whole = checkpoints.go_on(steps, half, grads[PAUSE:])
     run_script("jax_checkpoints.py", "resume", tmp_path)
     assert bits(checkpoints.restore(tmp_path / "resumed", half)) == bits(whole)
-    for (paused, state), (ended, _) in zip(half.values(), whole.values(), strict=True):
-        assert np.mean(paused["w"] == 0) == pytest.approx(tw.jax.stats(state)["sparsity"])
-        assert 0 < np.mean(paused["w"] == 0) < np.mean(ended["w"] == 0) == 0.5
+    for name in RECIPES:
+        paused, ended = (np.mean(runs[name][0]["layer"]["w"] == 0) for runs in (half, whole))
+        assert paused == pytest.approx(tw.jax.stats(half[name][1])["sparsity"])
+        assert 0 < paused < ended == 0.5
 
 
 def test_a_checkpoint_of_format_1_opens_and_goes_on():
@@ -37,7 +38,7 @@ def test_a_checkpoint_of_format_1_opens_and_goes_on():
     grads["w2"] = grads["w2"].astype("bfloat16")
     like = jax.tree.map(jnp.asarray, {"params": grads, "state": optimizer.init(grads)})
     saved = checkpoints.restore(FIXTURE / "checkpoint", like)
-    params, state = stepper(optimizer)(saved["params"], saved["state"], grads)
+    params, state = quick_jit(stepper(optimizer))(saved["params"], saved["state"], grads)
     assert tw.jax.stats(state)["step"] == 5
     assert_close(params.pop("w2"), after.pop("w2"), 2**-7)
     assert_close(params, after, 1e-5)

@@ -19,6 +19,9 @@ from talweg.recipe.recipe import Recipe, as_recipe
 from talweg.rules import SGD, Rule
 from talweg.schedules.base import Rate, Schedule, evaluate
 
+AVERAGED = "talweg_averaged"
+"""The extra argument by which the train step tells an optimiser in a chain what it has done."""
+
 
 class Optimizer(optax.GradientTransformationExtraArgs):
     """A transformation that shows its settings to the train step."""
@@ -56,7 +59,7 @@ def optimizer(
     def update(
         updates: PyTree, state: RunState, params: PyTree = None, **extra_args: Any
     ) -> tuple[PyTree, RunState]:
-        return _step.update(settings, updates, state, params)
+        return _step.update(settings, updates, state, params, AVERAGED in extra_args)
 
     transformation = Optimizer(functools.partial(_step.init, settings), update)
     transformation.settings = settings

@@ -23,13 +23,7 @@ def already_reduced(why: str) -> ValueError:
 
 def own(tree: PyTree, axis_name: AxisName) -> PyTree:
     """Each replica's own copy: `shard_map` sums the gradient of what replicas have in common."""
-    return vary(tree, _tracked(axis_name))
-
-
-def is_reduced(grads: Sequence[Array], axis_name: AxisName) -> bool:
-    """Whether the gradients' types say that all replicas hold the same."""
-    tracked = _tracked(axis_name)
-    return bool(tracked) and not tracked <= varying(grads)
+    return vary(tree, tracked(axis_name))
 
 
 def check_loss(loss: Array, params: PyTree, axis_name: AxisName) -> None:
@@ -39,7 +33,7 @@ def check_loss(loss: Array, params: PyTree, axis_name: AxisName) -> None:
             f"the loss varies along {sorted(summed)}, so shard_map would sum the replicas' "
             "gradients; give train_step that axis_name"
         )
-    if not _tracked(axis_name) <= varying(loss):
+    if not tracked(axis_name) <= varying(loss):
         raise ValueError(
             f"the loss is already reduced over {axis_name!r}; loss_fn should return this "
             "replica's own, which the step averages"
@@ -76,7 +70,8 @@ def divide(axis_name: AxisName, refresh: Refresh) -> Refresh:
         run = -(-blocks // replicas)
         mine = (jax.lax.axis_index(axis_name) * run + jnp.arange(run)) % blocks
         result = own(refresh({key: x[mine] for key, x in state.items()}, c), axis_name)
-        gathered = jax.lax.all_gather(result, axis_name, tiled=True, to="invarying")
+        to = "invarying" if tracked(axis_name) else "varying"
+        gathered = jax.lax.all_gather(result, axis_name, tiled=True, to=to)
         return jax.tree.map(lambda x: x[:blocks], gathered)
 
     return divided
@@ -86,6 +81,6 @@ def widen(x: Array) -> Array:
     return jnp.asarray(x, work_dtype(str(jnp.result_type(x))))
 
 
-def _tracked(axis_name: AxisName) -> frozenset[str]:
+def tracked(axis_name: AxisName) -> frozenset[str]:
     """The axes along which types tell what varies: none under `pmap` or `check_vma=False`."""
     return frozenset() if axis_name is None else varying(jax.lax.axis_index(axis_name))

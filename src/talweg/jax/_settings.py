@@ -1,5 +1,6 @@
 """An optimiser's settings as a pytree, so that equal settings share one compiled step."""
 
+import copy
 import dataclasses
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
@@ -50,10 +51,10 @@ class Settings:
 def _mapped(function: Callable[[object], object], setting: Any) -> Any:
     """A copy with `function` applied to each number in it, and without the checks."""
     if isinstance(setting, Config):
-        copy = object.__new__(type(setting))
+        copied = copy.copy(setting)
         for field in dataclasses.fields(setting):
-            vars(copy)[field.name] = _mapped(function, getattr(setting, field.name))
-        return copy
+            vars(copied)[field.name] = _mapped(function, getattr(setting, field.name))
+        return copied
     if isinstance(setting, tuple):
         return tuple(_mapped(function, x) for x in setting)
     if isinstance(setting, Mapping):

@@ -16,7 +16,7 @@ from talweg.jax import _mesh, _replicas
 from talweg.jax._settings import Settings
 from talweg.jax._tree import Leaves, PyTree
 from talweg.ops import Array
-from talweg.ops.jax import xp
+from talweg.ops.jax import varying, xp
 from talweg.rules.base import Preconditioner
 
 
@@ -33,17 +33,17 @@ def init(settings: Settings, params: PyTree) -> RunState:
     return blank.map(lambda x: _mesh.allocate(x, leaves.arrays))
 
 
-@jax.jit
+@functools.partial(jax.jit, static_argnames="averaged")
 def update(
-    settings: Settings, grads: PyTree, state: RunState, params: PyTree
+    settings: Settings, grads: PyTree, state: RunState, params: PyTree, averaged: bool
 ) -> tuple[PyTree, RunState]:
-    """A step on gradients that may be each replica's own, or already their average."""
+    """A step on gradients that may be each replica's own, unless known to be `averaged`."""
     leaves = Leaves(grads if params is None else params)
     plan = fitted_plan(settings, leaves, state)
     if params is None:
         _check_needs_no_params(plan)
     given = leaves.gradients(grads)
-    reduced, norm = _reduced(settings, given)
+    reduced, norm = _reduced(settings, given, averaged)
     values = [jnp.zeros_like(x) for x in leaves.arrays] if params is None else leaves.arrays
     deltas, state = advance(settings, plan, reduced, values, state, norm)
     # Wrappers expect the gradient's type, and exact zeros need at least the parameter's.
@@ -90,17 +90,19 @@ def advance(
     return _mesh.in_place(run, (list(params), state), grads, params, state, clipped_norm)
 
 
-def _reduced(settings: Settings, grads: list[Array]) -> tuple[list[Array], Array]:
+def _reduced(settings: Settings, grads: list[Array], averaged: bool) -> tuple[list[Array], Array]:
+    """The average gradient, and its norm if it has been clipped by replica."""
     clip, axis_name = settings.recipe.clip, settings.axis_name
-    if axis_name is not None and not _replicas.is_reduced(grads, axis_name):
-        return _replicas.reduce(grads, clip, 1 / jax.lax.axis_size(axis_name), axis_name)
+    tracked = _replicas.tracked(axis_name)
+    done = tracked - varying(grads)
     if clip and clip.per_replica:
-        raise _replicas.already_reduced(
-            "an optimiser without axis_name sees only the one that is already reduced"
-            if axis_name is None
-            else f"these are already reduced over {axis_name!r}"
-        )
-    return grads, None
+        if axis_name is None:
+            raise _replicas.already_reduced("without axis_name it sees only their average")
+        if averaged or done:
+            raise _replicas.already_reduced(f"these are already reduced over {axis_name!r}")
+    if axis_name is None or averaged or (done and done == tracked):
+        return grads, None
+    return _replicas.reduce(grads, clip, 1 / jax.lax.axis_size(axis_name), axis_name)
 
 
 def _check_needs_no_params(plan: Plan) -> None:

@@ -12,7 +12,7 @@ import optax
 from talweg._config import Size, convert
 from talweg.clipping import global_norm
 from talweg.jax import _mesh, _replicas, _step
-from talweg.jax._optimizer import Optimizer
+from talweg.jax._optimizer import AVERAGED, Optimizer
 from talweg.jax._optimizer import optimizer as make_optimizer
 from talweg.jax._settings import AxisName, Settings
 from talweg.jax._tree import Leaves, PyTree
@@ -82,8 +82,7 @@ def train_step(
             deltas, state, norm = _apply(settings, local.grads, share, state, params)
         else:
             grads = _replicas.mean(local.grads, share, axis_name)
-            norm = global_norm(xp, jax.tree.leaves(grads))
-            deltas, state = optimizer.update(optax.tree.cast_like(grads, params), state, params)
+            deltas, state, norm = _apply_other(optimizer, grads, state, params)
         value = _replicas.mean(local.value, share, axis_name)
         return optax.apply_updates(params, deltas), state, value, norm
 
@@ -111,6 +110,15 @@ def _apply(
     deltas, state = _step.advance(settings, plan, average, leaves.arrays, state, clipped)
     norm = global_norm(xp, average) if clipped is None else clipped
     return optax.tree.cast_like(leaves.unflatten(deltas), params), state, norm
+
+
+def _apply_other(
+    optimizer: optax.GradientTransformation, grads: PyTree, state: PyTree, params: PyTree
+) -> tuple[PyTree, PyTree, Array]:
+    """The same from the average gradient, for any transformation."""
+    update = optax.with_extra_args_support(optimizer).update
+    deltas, state = update(optax.tree.cast_like(grads, params), state, params, **{AVERAGED: True})
+    return deltas, state, global_norm(xp, jax.tree.leaves(grads))
 
 
 def _check_unreduced(settings: Settings, params: PyTree, batch: PyTree) -> None:
