@@ -12,7 +12,7 @@ import talweg as tw
 
 # The recipe counts the steps that are applied, so its schedule needs no scheduler object.
 RECIPE = tw.Recipe(
-    tw.SOAP(lr=1e-2), schedule=tw.schedules.Cosine(steps=32, warmup=2), clip=tw.Clip(norm=1.0)
+    tw.SOAP(lr=3e-2), schedule=tw.schedules.Cosine(steps=32, warmup=2), clip=tw.Clip(norm=1.0)
 )
 
 

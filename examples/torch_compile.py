@@ -7,7 +7,7 @@ from torch import nn
 import talweg as tw
 
 RECIPE = tw.Recipe(
-    tw.Muon(lr=2e-2),
+    tw.Muon(lr=5e-2),
     schedule=tw.schedules.Cosine(steps=30, warmup=3),
     clip=tw.Clip(norm=1.0),
     overrides={"0.bias": tw.SGD(lr=0.1)},  # names are those of the model as it was written

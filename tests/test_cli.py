@@ -129,7 +129,8 @@ def test_bad_input_gets_one_line_before_any_work(talweg, command, message):
 
 
 def test_torchrun_gives_one_report_with_the_losses_of_one_process(talweg):
-    race = ["race", "soap", *TASK, "--json"]
+    Path("odd.py").write_text(MY_TASK.read_text().replace("batch_size=64", "batch_size=7"))
+    race = ["race", "muon", "--workload", "odd.py:make", "--steps", "10", "--json"]
     assert talweg(*race, "one.json")[0] == 0
     launch = "-m torch.distributed.run --nproc-per-node 2 --rdzv-backend c10d"
     launch += " --rdzv-endpoint 127.0.0.1:0 --local-addr 127.0.0.1 -m talweg"
@@ -143,7 +144,7 @@ def test_torchrun_gives_one_report_with_the_losses_of_one_process(talweg):
     assert done.returncode == 0, done.stderr
     assert done.stdout.count("Winner") == done.stdout.count("2 ranks") == 1
     one, two = (json.loads(Path(name).read_text())["runs"] for name in ("one.json", "two.json"))
-    assert [run["loss"] for run in two] == pytest.approx([run["loss"] for run in one], rel=1e-3)
+    assert [run["loss"] for run in two] == pytest.approx([run["loss"] for run in one], rel=1e-4)
 
 
 def test_show_prints_a_recipe_that_reads_back_and_plots_it(talweg):

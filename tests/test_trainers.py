@@ -108,7 +108,7 @@ def test_lightning_prunes_and_resumes_in_the_middle_of_the_ramp(tmp_path):
     whole, _ = train(tmp_path / "whole")
     assert accuracy(whole) > 0.8
     assert (whole.hidden.weight == 0).sum() == 0.75 * 64 * 32
-    assert 0 < train(tmp_path / "parts", epochs=1)[1].stats()["sparsity"] < 0.75
+    assert 0 < train(tmp_path / "parts", epochs=2)[1].stats()["sparsity"] < 0.75
     assert_same_weights(train(tmp_path / "parts")[0], whole)
 
 

@@ -2,6 +2,7 @@
 
 import gc
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from talweg._config import Config, Positive, Size
@@ -65,28 +66,21 @@ class Heats:
         That step pays for compilation, and finds what cannot run before any time is spent.
         """
         try:
-            self.workload.check_fresh()
-            trainer = Trainer(entrants[0], self.workload, seed, self.replicas)
-            self._untrained[seed] = trainer.measure()
-            for _ in range(_WARM_UP_STEPS):
-                trainer.step(0.0)
-            trainer.draw_samples()
+            self._warm_up(entrants[0], seed)
         except Exception as error:
             raise ValueError(f"the workload cannot run: {describe(error)}") from error
         for entrant in entrants:
             self.on_turn(f"preparing {entrant.name}", 0)
             try:
-                trainer = Trainer(entrant, self.workload, seed, self.replicas)
-                trainer.step(0.0)
+                self._try_out(entrant, seed)
             except Exception as error:
                 raise ValueError(f"{entrant.name} cannot run: {describe(error)}") from error
-            self._first_step_seconds[entrant.name] = trainer.overhead_seconds
 
     def run(self, entrants: Sequence[Entrant], seed: int, *, trial: bool = False) -> Iterator[Run]:
         """The runs, as they end. The baseline comes first. A trial is validated only at its end."""
         baseline = None
         for group in [entrants] if self.interleave else [[entrant] for entrant in entrants]:
-            gc.collect()  # frees the last group's models, off the clock
+            _sweep()
             trainers = [self._start(entrant, seed) for entrant in group]
             baseline = baseline or trainers[0].run
             for turn in range(1, _TURNS + 1):
@@ -100,6 +94,20 @@ class Heats:
                     trainer.draw_samples()
                 yield run
             del trainers, trainer
+
+    def _warm_up(self, baseline: Entrant, seed: int) -> None:
+        self.workload.check_fresh()
+        trainer = Trainer(baseline, self.workload, seed, self.replicas)
+        self._untrained[seed] = trainer.measure()
+        for _ in range(_WARM_UP_STEPS):
+            trainer.step(0.0)
+        trainer.draw_samples()
+
+    def _try_out(self, entrant: Entrant, seed: int) -> None:
+        _sweep()
+        trainer = Trainer(entrant, self.workload, seed, self.replicas)
+        trainer.step(0.0)
+        self._first_step_seconds[entrant.name] = trainer.overhead_seconds
 
     def _start(self, entrant: Entrant, seed: int) -> Trainer:
         trainer = Trainer(entrant, self.workload, seed, self.replicas)
@@ -124,6 +132,24 @@ class Heats:
             if self.replicas.size > 1:
                 raise  # the other ranks cannot know, and would wait for this one
             run.status, run.error = "failed", describe(error)
+
+
+@contextmanager
+def short_collections() -> Iterator[None]:
+    """Hide what exists from Python's collector, whose full pass would stall someone's clock."""
+    hidden_before = gc.get_freeze_count()
+    gc.freeze()
+    try:
+        yield
+    finally:
+        if not hidden_before:
+            gc.unfreeze()
+
+
+def _sweep() -> None:
+    """Free the last models off the clock, and hide whatever has been imported for them."""
+    gc.collect()
+    gc.freeze()
 
 
 def _validation_due(run: Run, baseline: Run, turn: int) -> bool:

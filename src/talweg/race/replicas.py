@@ -26,9 +26,20 @@ class Replicas:
     def wrap(self, model: torch.nn.Module) -> torch.nn.Module:
         return DistributedDataParallel(model) if self.size > 1 else model
 
-    def share(self, batch: Batch) -> Batch:
-        """This rank's part of the global batch, on its device."""
-        return map_tensors(lambda x: self._part(x).to(self.device), batch)
+    def share(self, batch: Batch) -> tuple[Batch, float]:
+        """This rank's part of the batch, on its device, and its weight in an even average."""
+        weights = []
+
+        def part(whole: torch.Tensor) -> torch.Tensor:
+            if self.size == 1 or whole.ndim == 0:
+                return whole.to(self.device)
+            if len(whole) < self.size:
+                raise ValueError(f"{self.size} ranks cannot share a batch of {len(whole)}")
+            own = whole.tensor_split(self.size)[self.rank]
+            weights.append(len(own) * self.size / len(whole))
+            return own.to(self.device)
+
+        return map_tensors(part, batch), weights[0] if weights else 1.0
 
     def largest(self, *values: float) -> list[float]:
         """The largest of each value among the ranks, so that all of them decide alike.
@@ -44,13 +55,6 @@ class Replicas:
         if agreed.pop():
             raise KeyboardInterrupt
         return agreed
-
-    def _part(self, tensor: torch.Tensor) -> torch.Tensor:
-        if self.size == 1 or tensor.ndim == 0:
-            return tensor
-        if len(tensor) % self.size:
-            raise ValueError(f"{self.size} ranks cannot share a batch of {len(tensor)} equally")
-        return tensor.chunk(self.size)[self.rank]
 
     def _interrupt(self, *_: object) -> None:
         """Stop after the step, since a compiler's callback would swallow an exception now.

@@ -7,7 +7,7 @@ import torch
 import talweg
 from talweg.race import settings
 from talweg.race.entrants import Entrant, Entry, line_up
-from talweg.race.heats import Budget, Heats
+from talweg.race.heats import Budget, Heats, short_collections
 from talweg.race.loading import load_workload
 from talweg.race.progress import Bar
 from talweg.race.replicas import join
@@ -65,7 +65,7 @@ def race(
         workload = load_workload(workload)
     if not isinstance(workload, Workload):
         raise ValueError(f"workload must be a Workload or the name of one, got {workload!r:.80}")
-    with join(device) as replicas, Bar(progress and replicas.rank == 0) as bar:
+    with join(device) as replicas, Bar(progress and replicas.rank == 0) as bar, short_collections():
         result = Result(
             {"workload": workload.name, **budget.to_dict(), "seed": seed, "seeds": seeds}
             | {"interleave": interleave, "device": str(replicas.device), "ranks": replicas.size}

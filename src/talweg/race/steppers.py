@@ -31,8 +31,8 @@ class Stepper:
         self._device = next(model.parameters()).device
         self._rates = [(group, group.get("lr")) for o in optimizers for group in o.param_groups]
 
-    def __call__(self, batch: Batch) -> torch.Tensor:
-        """Take a step, and return the loss before it."""
+    def __call__(self, batch: Batch, weight: float) -> torch.Tensor:
+        """Take a step, and return the loss before it. `weight` is this rank's in their average."""
         raise NotImplementedError
 
     def facts(self) -> dict[str, Any]:
@@ -60,8 +60,8 @@ class TalwegStepper(Stepper):
         self._optimizer.register_step_post_hook(self._stop)
         self._step = tw.torch.train_step(loss, model, self._optimizer)
 
-    def __call__(self, batch: Batch) -> torch.Tensor:
-        return self._step(batch)[0]
+    def __call__(self, batch: Batch, weight: float) -> torch.Tensor:
+        return self._step(batch)[0]  # which weighs the ranks by itself
 
     def facts(self) -> dict[str, Any]:
         explanation = self._optimizer.explain()
@@ -83,11 +83,11 @@ class TorchStepper(Stepper):
         closure = inspect.signature(self.optimizers[0].step).parameters.get("closure")
         self._needs_closure = closure is not None and closure.default is closure.empty
 
-    def __call__(self, batch: Batch) -> torch.Tensor:
-        loss = self._backward(batch)
+    def __call__(self, batch: Batch, weight: float) -> torch.Tensor:
+        loss = self._backward(batch, weight)
         self._start()
         torch.nn.utils.clip_grad_norm_(self._parameters, CLIP.norm)  # foreach wherever it exists
-        closure: Any = [lambda: self._backward(batch)] if self._needs_closure else []
+        closure: Any = [lambda: self._backward(batch, weight)] if self._needs_closure else []
         for optimizer in self.optimizers:
             optimizer.step(*closure)
         self._stop()
@@ -96,11 +96,11 @@ class TorchStepper(Stepper):
     def facts(self) -> dict[str, Any]:
         return {"state_bytes": _bytes([optimizer.state for optimizer in self.optimizers])}
 
-    def _backward(self, batch: Batch) -> torch.Tensor:
+    def _backward(self, batch: Batch, weight: float) -> torch.Tensor:
         for optimizer in self.optimizers:
             optimizer.zero_grad()
         loss = self._loss(self._model, batch)
-        loss.backward()
+        (loss if weight == 1 else weight * loss).backward()
         return loss.detach()
 
 

@@ -38,11 +38,11 @@ class Trainer:
         run, device = self.run, self._replicas.device
         # Shuffling and dropout then depend on nothing that another entrant has done in between.
         torch.manual_seed(hash((run.seed, run.steps)) % 2**32)
-        batch = self._replicas.share(next(self._batches))
+        batch, weight = self._replicas.share(next(self._batches))
         if not self.entrant.as_written:
             self._stepper.scale_rates(rate_factor)
         started = now(device)
-        loss = self._stepper(batch)
+        loss = self._stepper(batch, weight)
         # talweg allocates its state when it is built, and torch in its first step.
         elapsed = now(device) - started + (0 if run.steps else self._build_seconds)
         seconds, worst = self._replicas.largest(elapsed, float(loss))
