@@ -15,8 +15,8 @@ from talweg.jax._settings import AxisName, Settings
 from talweg.jax._tree import PyTree
 from talweg.ops.jax import xp
 from talweg.pruning import Prune
-from talweg.recipe.recipe import Recipe, as_recipe
-from talweg.rules import SGD, Rule
+from talweg.recipe.recipe import Recipe, as_recipe, pruning_alone
+from talweg.rules import Rule
 from talweg.schedules.base import Rate, Schedule, evaluate
 
 AVERAGED = "talweg_averaged"
@@ -72,8 +72,7 @@ def pruner(
     """Pruning for any optimiser: put it last in an `optax.chain`."""
     if not isinstance(prune, Prune):
         raise WrongType(f"pruner takes a talweg.Prune, got {prune!r}")
-    # Descent at rate 1 on minus the updates passes them on exactly.
-    descent = optimizer(Recipe(SGD(lr=1.0), prune=prune), layouts=layouts)
+    descent = optimizer(pruning_alone(prune), layouts=layouts)
 
     def update(
         updates: PyTree, state: PrunerState, params: PyTree = None, **extra_args: Any

@@ -13,7 +13,7 @@ from talweg.ops import Array, Ops
 from talweg.pruning import Prune
 from talweg.recipe import files
 from talweg.recipe.presets import Preset
-from talweg.rules import Rule
+from talweg.rules import SGD, Rule
 from talweg.schedules.base import Schedule, evaluate
 
 FORMAT_VERSION = 1
@@ -130,6 +130,11 @@ def _naming(path: str | os.PathLike[str]) -> Iterator[None]:
     except ValueError as error:
         kind = WrongType if isinstance(error, WrongType) else ValueError
         raise kind(f"{os.fspath(path)}: {error}") from None
+
+
+def pruning_alone(prune: Prune) -> Recipe:
+    """A recipe that only prunes: given minus another optimiser's updates, it passes them on."""
+    return Recipe(SGD(lr=1.0), prune=prune)
 
 
 def as_recipe(recipe: Recipe | Rule) -> Recipe:
