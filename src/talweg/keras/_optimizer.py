@@ -88,7 +88,7 @@ class Optimizer(keras.optimizers.Optimizer):
     def stats(self) -> dict[str, Any]:
         """`step`, `lr`, `grad_norm`, `skipped` and `root_failures`, and the sparsity if pruned."""
         if self._run is not None:
-            self._run.warn()
+            self._run.warn_late()
             return self._run.read()[1].stats(backend.xp)
         if self._pending is not None:
             state = self._pending.state()
@@ -98,8 +98,7 @@ class Optimizer(keras.optimizers.Optimizer):
     def explain(self) -> report.Explanation:
         """A printable table of how each variable is trained."""
         run = self._built_run()
-        paths = [run.path()] * len(run.params)
-        return report.explain(run.plan.entries, paths, run.read()[1].kept(backend.xp))
+        return report.explain(run.plan.entries, run.paths(), run.read()[1].kept(backend.xp))
 
     def _pruned(self) -> dict[str, tuple[Variable, np.ndarray]]:
         """Each pruned variable and its mask, by name."""
@@ -196,7 +195,7 @@ class Optimizer(keras.optimizers.Optimizer):
     def _backend_apply_gradients(
         self, grads: Sequence[Array], variables: Sequence[Variable]
     ) -> None:
-        """Reduce before anything else: Keras accumulates in a branch, where replicas cannot meet."""
+        """Reduce first: Keras accumulates in a branch, where replicas cannot meet."""
         if self._reduced is None:
             if self.recipe.clip and self.recipe.clip.per_replica and backend.replicas() > 1:
                 raise ValueError(
@@ -242,7 +241,7 @@ class Optimizer(keras.optimizers.Optimizer):
     def finalize_variable_values(self, var_list: Sequence[Variable]) -> None:
         if self._run is not None:
             super().finalize_variable_values(var_list)
-            self._run.warn()
+            self._run.warn_late()
 
     # Saving
 

@@ -10,7 +10,6 @@ from talweg.engine.plan import Plan
 from talweg.engine.tally import Tally
 from talweg.keras._parameters import Variable
 from talweg.ops import Array, Ops
-from talweg.rules.base import Preconditioner
 
 Grads: TypeAlias = dict[int, Array]
 """The gradients that exist, by the index of their entry in the plan."""
@@ -38,8 +37,8 @@ class Run:
         """Take a step on gradients that are already reduced over the replicas."""
         raise NotImplementedError
 
-    def path(self) -> str:
-        """How the step is executed."""
+    def paths(self) -> list[str]:
+        """How each entry's step is executed."""
         raise NotImplementedError
 
     def value(self, variable: Variable) -> Array:
@@ -73,9 +72,12 @@ class Run:
         **options: Any,
     ) -> tuple[list[Array], RunState]:
         """The deltas and the next state, as a pure function."""
-        aligned = [grads.get(index) for index in range(len(params))]
         options |= {"scale": scale, "clipped_norm": clipped_norm}
-        return functional.step(self.xp, self.plan, aligned, params, state, **options)
+        return functional.step(self.xp, self.plan, self.aligned(grads), params, state, **options)
+
+    def aligned(self, grads: Grads) -> list[Array]:
+        """For each entry, its gradient or None."""
+        return [grads.get(index) for index in range(len(self.params))]
 
     def moved(self, grads: Grads) -> list[int]:
         """The entries that a step may change. A new mask applies even without a gradient."""
@@ -83,19 +85,22 @@ class Run:
 
     @property
     def preconditioned(self) -> bool:
-        return any(isinstance(entry.rule, Preconditioner) for entry in self.plan.entries)
+        return any(entry.preconditioned for entry in self.plan.entries)
 
     @property
     def may_warn(self) -> bool:
         """Whether there can be streaks of skipped steps or of failed roots."""
         return self.plan.recipe.guarded or self.preconditioned
 
-    def warn(self, tally: Tally | None = None, before: Tally | None = None) -> None:
+    def warn_late(self) -> None:
+        """Give the warnings that the steps themselves could not."""
+
+    def warn(self, tally: Tally, before: Tally | None = None) -> None:
         """Warn of the streaks that have become long since `before`, or since the last look.
 
         Every replica reports the same step, and only the first is heard.
         """
-        tally, seen = Tally(*map(float, tally or self.tally())), self._seen
+        tally, seen = Tally(*map(float, tally)), self._seen
         self._seen = tally
         if (tally.step, tally.skipped) != (seen.step, seen.skipped):
             tally.warn(Tally(*map(float, before or seen)))

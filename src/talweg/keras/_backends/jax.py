@@ -16,6 +16,7 @@ from talweg.keras._parameters import Variable
 from talweg.keras._run import Grads
 from talweg.ops import Array
 from talweg.ops.jax import xp
+from talweg.recipe import Recipe
 
 
 def real() -> str:
@@ -32,6 +33,8 @@ def replicas() -> int:
 
 
 def building(optimizer: Any, variables: Sequence[Variable]) -> AbstractContextManager[Any]:
+    """This is the last moment to refuse: an error in a step of `fit` loses the model's weights."""
+    _check_clip(optimizer.recipe)
     return nullcontext()
 
 
@@ -60,8 +63,8 @@ class Run(_run.Run):
                 "use self.model.optimizer, or talweg.keras.stats(model)"
             ) from None
 
-    def path(self) -> str:
-        return "XLA" if self.jit else "JAX ops"
+    def paths(self) -> list[str]:
+        return ["XLA" if self.jit else "JAX ops"] * len(self.params)
 
     def apply(self, grads: Grads, clipped_norm: Array) -> None:
         params, old = self.read()
@@ -88,11 +91,7 @@ class Learner(_learner.Learner):
     xp = xp
 
     def __call__(self, batch: Batch) -> tuple[Array, Array]:
-        if self.per_replica and replicas() > 1:
-            raise ValueError(
-                "Clip(per_replica=True) cannot be honoured under keras.distribution, where the "
-                "gradients arrive already reduced"
-            )
+        _check_clip(self.inner.recipe)
         batch = _learner.as_tensors(batch)
         self.build(batch)
         variables = self._variables()
@@ -139,6 +138,14 @@ class Learner(_learner.Learner):
 
     def after(self, earlier: Measured, batch: Batch) -> Batch:
         return jax.lax.optimization_barrier((earlier, batch))[1]
+
+
+def _check_clip(recipe: Recipe) -> None:
+    if recipe.clip and recipe.clip.per_replica and replicas() > 1:
+        raise ValueError(
+            "Clip(per_replica=True) cannot be honoured under keras.distribution, where the "
+            "gradients arrive already reduced"
+        )
 
 
 def _sharded(x: Array) -> Array:

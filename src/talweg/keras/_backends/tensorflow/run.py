@@ -19,7 +19,6 @@ from talweg.keras._run import Grads
 from talweg.ops import Array
 from talweg.ops.tensorflow import xp
 from talweg.pruning import masks
-from talweg.rules.base import Preconditioner
 
 
 class Run(_run.Run):
@@ -32,12 +31,18 @@ class Run(_run.Run):
         # Counts are stored in int64, because an int32 variable cannot live on a GPU.
         return tf.cast(tensor, tf.int32) if tensor.dtype == tf.int64 else tensor
 
-    def path(self) -> str:
-        if not self.jit:
-            return "TensorFlow ops"
-        if self.plan.recipe.lazy:
-            return "XLA; a graph under sparse gradients"
-        return "XLA; a graph on refresh steps" if self._refreshes_outside else "XLA"
+    def paths(self) -> list[str]:
+        path = "XLA" if self.jit else "TensorFlow ops"
+        if self.jit and self.plan.recipe.lazy:
+            path += "; a graph under sparse gradients"
+        if self._refreshes_outside:
+            path += "; a graph on refresh steps"
+        return [path] * len(self.params)
+
+    def warn_late(self) -> None:
+        """A step inside a caller's XLA function cannot call back into Python."""
+        if tf.executing_eagerly():
+            self.warn(self.tally())
 
     def apply(self, grads: Grads, clipped_norm: Array) -> None:
         lazy = self.plan.recipe.lazy and any(map(slices.is_sparse, grads.values()))
@@ -76,7 +81,7 @@ class Run(_run.Run):
 
     def _refresh_due(self) -> Array:
         step = self.value(self.state.tally.step)
-        rules = {e.rule for e in self.plan.entries if isinstance(e.rule, Preconditioner)}
+        rules = {e.rule for e in self.plan.entries if e.preconditioned}
         return tf.reduce_any([rule.scalars(xp, step).refresh for rule in rules])
 
     def _step(self, grads: Grads, clipped_norm: Array, **options: Any) -> None:

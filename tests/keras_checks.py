@@ -1,0 +1,199 @@
+"""What must hold on every backend of Keras. Each check is given an empty folder."""
+
+import warnings
+from pathlib import Path
+
+import keras
+import keras_models as km
+import numpy as np
+import pytest
+from harness import RULES
+
+import talweg as tw
+
+FIXTURES = Path(__file__).parent / "fixtures" / "format1"
+FEW = ("adamw", "sgd")
+BACKEND = keras.backend.backend()
+
+
+def check_every_rule_follows_numpy_in_fit(folder):
+    data, recipe = km.batches(6), km.recipe()
+    model = km.model(optimizer=tw.keras.Optimizer(recipe))
+    km.fit(model, data)
+    km.assert_trained(model, km.expected(recipe, data), 2e-3)
+    stats, rows = model.optimizer.stats(), list(model.optimizer.explain())
+    assert (stats["step"], stats["skipped"], stats["sparsity"]) == (6, 0, 0.5)
+    assert stats["lr"] == pytest.approx(0.01 * km.SCHEDULE(5))
+    assert [row.rule for row in rows[::2]] == [type(rule).__name__ for rule in RULES.values()]
+    for name, sparse in tw.keras.to_sparse(model).items():
+        (weight,) = (v for v in model.weights if v.path == name)
+        assert sparse.nnz == km.WIDTH**2 // 2
+        np.testing.assert_array_equal(sparse.toarray(), weight.numpy())
+
+
+def check_overrides_route_alike_with_jit_on_and_off(folder):
+    data, recipe = km.batches(3, FEW), km.recipe(FEW)
+    # torch.compile would take a minute, and is tried without its code generator below.
+    for outer, inner in [(BACKEND != "torch", "auto"), (False, True), (False, False)]:
+        model = km.model(FEW, tw.keras.Optimizer(recipe, jit_compile=inner), jit_compile=outer)
+        km.fit(model, data)
+        km.assert_trained(model, km.expected(recipe, data, FEW), 1e-4)
+
+
+def check_callbacks_scale_the_rate_and_the_schedule_applies_once(folder):
+    """A gradient of 1 under plain SGD moves the weight by the sum of the rates."""
+    model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1, None, False, "zeros")])
+    optimizer = tw.keras.Optimizer(tw.Recipe(tw.SGD(lr=0.5), km.SCHEDULE))
+    model.compile(optimizer, lambda y, output: output)
+    callbacks = [
+        keras.callbacks.LearningRateScheduler(lambda epoch, lr: 0.25 if epoch == 1 else lr),
+        keras.callbacks.ReduceLROnPlateau("loss", 0.1, patience=2, min_delta=100),
+    ]
+    history = km.fit(model, [(np.ones((1, 1)),) * 2], epochs=4, callbacks=callbacks)
+    rates = [0.5, 0.25, 0.25, 0.025]
+    assert history.history["learning_rate"] == pytest.approx(rates)
+    moved = sum(rate * km.SCHEDULE(step) for step, rate in enumerate(rates))
+    assert model.get_weights()[0].item() == pytest.approx(-moved)
+    assert optimizer.stats()["lr"] == pytest.approx(0.025 * km.SCHEDULE(3))
+
+
+def check_accumulation_counts_applied_steps_and_clips_the_mean(folder):
+    data, recipe = km.batches(5, FEW), km.recipe(FEW)
+    model = km.model(FEW, tw.keras.Optimizer(recipe, gradient_accumulation_steps=3))
+    km.fit(model, data, batch_size=4)
+    km.assert_trained(model, km.expected(recipe, data, FEW), 1e-4)
+    assert model.optimizer.stats()["step"] == 5
+
+
+def check_mixed_float16_follows_applied_steps_through_an_overflow(folder):
+    data, recipe = km.batches(5, FEW), km.recipe(FEW)
+    overflow = (data[0][0] * 1e4, data[0][1])
+    with km.policy("mixed_float16"):
+        optimizer = keras.optimizers.LossScaleOptimizer(tw.keras.Optimizer(recipe), 64.0)
+        model = km.model(FEW, optimizer)
+        km.fit(model, [*data[:2], overflow, *data[2:]])
+    km.assert_trained(model, km.expected(recipe, data, FEW), 0.05)
+    assert float(optimizer.dynamic_scale.numpy()) == 32
+    stats = tw.keras.stats(model)
+    assert (stats["step"], stats["sparsity"]) == (5, 0.5)
+    assert stats["lr"] == pytest.approx(0.01 * km.SCHEDULE(4))
+    model.save(folder / "model.keras")
+    assert tw.keras.stats(keras.saving.load_model(folder / "model.keras")) == stats
+
+
+def check_resume_is_bit_identical_from_both_kinds_of_file(folder):
+    data, recipe = km.batches(5, FEW), km.recipe(FEW)
+    model = km.model(FEW, tw.keras.Optimizer(recipe, jit_compile=False))
+    model.optimizer.learning_rate = 0.02
+    km.fit(model, data[:2])
+    model.save(folder / "model.keras")
+    model.save_weights(folder / "model.weights.h5")
+    unbuilt = km.model(FEW, tw.keras.Optimizer(recipe, jit_compile=False))
+    unbuilt.load_weights(folder / "model.weights.h5")
+    assert unbuilt.optimizer.stats()["step"] == 2
+    km.fit(model, data[2:])
+    for resumed in (keras.saving.load_model(folder / "model.keras"), unbuilt):
+        km.fit(resumed, data[2:])
+        km.assert_identical(resumed.get_weights(), model.get_weights())
+        km.assert_identical(*(km.snapshot(m.optimizer.variables) for m in (resumed, model)))
+
+
+def check_format_1_opens_and_goes_on(folder):
+    """The file was saved on TensorFlow, after two steps of this recipe."""
+    rules = ("adamw", "adafactor", "shampoo", "soap")
+    data = km.batches(5, rules)
+    model = keras.saving.load_model(FIXTURES / "keras.keras")
+    assert model.optimizer.stats()["step"] == 2
+    for batch in data[2:]:
+        grads = km.loss_and_gradient(km.weights(model), batch)[1]
+        model.optimizer.apply([np.float32(x.T) for x in grads.values()])
+    km.assert_trained(model, km.expected(km.recipe(rules), data, rules), 2e-3)
+
+
+def check_a_long_streak_of_skips_warns_once_and_changes_nothing(folder):
+    model = km.model(FEW, tw.keras.Optimizer(km.recipe(FEW)))
+    good, (x, y) = km.batches(2, FEW)
+    km.fit(model, [good])
+    state = [*model.weights, *model.optimizer.variables[10:]]  # past the counts
+    before = km.snapshot(state)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        km.fit(model, [(x * np.nan, y)] * 25)
+        stats = model.optimizer.stats()
+    (message,) = (str(w.message) for w in caught if "talweg" in str(w.message))
+    assert "skipped 20 steps in a row" in message
+    assert (stats["step"], stats["skipped"]) == (1, 25)
+    km.assert_identical(km.snapshot(state), before)
+
+
+def check_kahan_keeps_small_steps_of_bfloat16_weights(folder):
+    weight = keras.Variable(np.ones(4, "float32"), dtype="bfloat16")
+    optimizer = tw.keras.Optimizer(tw.Recipe(tw.SGD(lr=1e-3), kahan=True))
+    for _ in range(100):
+        optimizer.apply([keras.ops.ones(4, "bfloat16")], [weight])
+    assert weight.dtype == "bfloat16"
+    np.testing.assert_allclose(np.float32(weight.numpy()), 0.9, atol=2**-9)
+
+
+def check_averages_and_constraints_keep_the_zeros(folder):
+    recipe = tw.Recipe(tw.Adam(lr=0.1), prune=km.RAMP)
+    layer = keras.layers.Dense(12, kernel_constraint=keras.constraints.UnitNorm(axis=None))
+    for options in ({}, {"use_ema": True}):
+        model = keras.Sequential([keras.Input((km.WIDTH,)), layer])
+        model.compile(tw.keras.Optimizer(recipe, **options), "mse")
+        km.fit(model, km.batches(6, FEW))
+        kernel = layer.kernel.numpy()
+        assert np.count_nonzero(kernel) == kernel.size // 2
+        assert options or np.linalg.norm(kernel) == pytest.approx(1, abs=1e-5)
+
+
+def check_the_pruner_and_the_schedule_serve_another_optimiser_and_resume(folder):
+    data = km.batches(6, FEW)
+    model = km.model(FEW, keras.optimizers.SGD(tw.keras.schedule(km.SCHEDULE, lr=0.5)))
+    km.fit(model, data[:4], callbacks=[tw.keras.Pruner(km.RAMP)])
+    model.save(folder / "model.keras")
+    model, pruner = keras.saving.load_model(folder / "model.keras"), tw.keras.Pruner(km.RAMP)
+    km.fit(model, data[4:], callbacks=[pruner])
+    same = tw.Recipe(tw.SGD(lr=0.5), km.SCHEDULE, prune=km.RAMP)
+    km.assert_trained(model, km.expected(same, data, FEW), 1e-4)
+    assert (pruner.stats()["step"], pruner.stats()["sparsity"]) == (6, 0.5)
+    assert [x.nnz for x in tw.keras.to_sparse(pruner).values()] == [18, 18]
+
+
+def check_the_train_step_weighs_unequal_micro_batches(folder):
+    data, recipe = km.batches(3, FEW, size=11), km.recipe(FEW)
+    model = km.model(FEW)
+    optimizer = tw.keras.Optimizer(recipe, loss_scale_factor=128.0)
+    step = tw.keras.train_step(km.mse, model, optimizer, micro_batches=3)
+    results = [tuple(map(float, step(batch))) for batch in data]
+    loss, grads = km.loss_and_gradient(km.first_weights(FEW), data[0])
+    assert results[0] == pytest.approx((loss, km.norm(grads)), rel=1e-5)
+    km.assert_trained(model, km.expected(recipe, data, FEW), 1e-4)
+
+
+def check_the_train_step_builds_the_model_and_keeps_its_moving_statistics(folder):
+    model = keras.Sequential([keras.layers.BatchNormalization(momentum=0.5)])
+    optimizer = keras.optimizers.LossScaleOptimizer(tw.keras.Optimizer(tw.SGD(lr=0.25)))
+
+    def loss(model, x):
+        return keras.ops.mean(model(x, training=True))
+
+    step = tw.keras.train_step(loss, model, optimizer, micro_batches=2)
+    _, norm = step(np.float32([[1], [3], [7], [9]]))
+    _, beta, mean, _ = model.get_weights()
+    assert (float(norm), beta.item(), mean.item()) == pytest.approx((1, -0.25, 4.5))
+
+
+def check_odd_shapes_and_missing_gradients_leave_the_others_alone(folder):
+    shapes = [(6, 6), (), (1,), (0,), (0, 4), (1, 1), (6, 6)]
+    rng = np.random.default_rng(0)
+    values = [np.float32(rng.standard_normal(shape)) for shape in shapes]
+    for rule in RULES.values():
+        together, alone = [keras.Variable(x) for x in values], keras.Variable(values[0])
+        optimizers = [tw.keras.Optimizer(rule, jit_compile=False) for _ in range(2)]
+        optimizers[0].build(together)
+        optimizers[0].apply(values[:-1], together[:-1])
+        optimizers[1].apply(values[:1], [alone])
+        np.testing.assert_allclose(together[0].numpy(), alone.numpy(), atol=1e-6)
+        km.assert_identical(km.snapshot(together[-1:]), values[-1:])
+        assert all(np.isfinite(x).all() for x in km.snapshot(together))

@@ -1,0 +1,41 @@
+"""What only Keras on torch has."""
+
+import keras
+import keras_models as km
+import numpy as np
+import torch
+
+import talweg as tw
+
+
+def check_the_step_runs_inside_a_compiled_train_step(folder):
+    rules = ["adamw"]
+    data, recipe = km.batches(3, rules), km.recipe(rules)
+    model = km.model(rules, tw.keras.Optimizer(recipe), jit_compile=True)
+    with torch.compiler.set_stance(force_backend="eager"):  # traced, but no C++ is compiled
+        km.fit(model, data)
+    km.assert_trained(model, km.expected(recipe, data, rules), 1e-4)
+
+
+def check_the_kernels_are_fused_and_follow_a_weight_with_other_strides(folder):
+    grad = np.arange(6, dtype="float32").reshape(2, 3)
+    weight = keras.Variable(torch.ones(3, 2).T)
+    assert not weight.value.is_contiguous()
+    optimizer = tw.keras.Optimizer(tw.SGD(lr=1.0, momentum=0.5))
+    for _ in range(2):
+        optimizer.apply([grad], [weight])
+    np.testing.assert_array_equal(weight.numpy(), 1 - 2.5 * grad)
+    np.testing.assert_array_equal(optimizer.variables[-1].numpy(), 1.5 * grad)
+    assert "fused" in optimizer.explain()
+
+
+def check_stateless_apply_writes_to_nothing_that_it_is_given(folder):
+    weight = keras.Variable(torch.ones(3))
+    optimizer = tw.keras.Optimizer(tw.SGD(lr=1.0, momentum=0.5))
+    optimizer.build([weight])
+    given = [variable.value for variable in optimizer.variables]
+    before = km.snapshot([weight, *given])
+    (moved,), state = optimizer.stateless_apply(given, [torch.ones(3)], [weight.value])
+    (moved,), _ = optimizer.stateless_apply(state, [torch.ones(3)], [moved])
+    assert moved.tolist() == [-1.5] * 3
+    km.assert_identical(km.snapshot([weight, *given]), before)
