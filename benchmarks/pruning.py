@@ -67,7 +67,7 @@ def theirs(weights: dict[str, torch.nn.Parameter], scope: str) -> Callable[[], N
     return each
 
 
-def mask_updates(rounds: int = 3) -> None:
+def mask_updates(rounds: int = 2) -> None:
     """Both sides start each round from dense weights, choose the masks and apply them."""
     rows = []
     for label, names in SELECTIONS.items():

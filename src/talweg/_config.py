@@ -9,7 +9,7 @@ import numbers
 import re
 import types
 import typing
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Annotated, Any, ClassVar, Literal, Self, TypeAlias
 
@@ -122,11 +122,13 @@ class Config:
         raise ValueError(f"unknown {cls._family} {name!r}; {suggest(name, members)}")
 
 
-@functools.cache
-def hints(cls: type[Config]) -> dict[str, Any]:
-    """The annotation of each argument of `cls`, in order."""
+def _hints(cls: type[Config]) -> dict[str, Any]:
     annotations = typing.get_type_hints(cls, include_extras=True)
     return {field.name: annotations[field.name] for field in dataclasses.fields(cls)}
+
+
+hints: Callable[[type[Config]], dict[str, Any]] = functools.cache(_hints)
+"""The annotation of each argument of a class, in order."""
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:
