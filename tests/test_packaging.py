@@ -129,7 +129,7 @@ def test_an_install_from_a_git_url_races_from_another_folder(tmp_path):
     git = ["git", "-c", "user.name=test", "-c", "user.email=test@example.com"]
     for command in (["init"], ["add", "."], ["commit", "--no-gpg-sign", "-m", "Copy"]):
         run(*git, *command, cwd=repository)
-    commands = install(tmp_path / "env", "race", f"git+{repository.as_uri()}", "hatchling")
+    commands = install(tmp_path / "env", "race", f"git+file://localhost{repository}", "hatchling")
     shutil.rmtree(repository)
     check_race(tmp_path, commands / "python", "-m", "talweg")
 
