@@ -127,7 +127,7 @@ def _hints(cls: type[Config]) -> dict[str, Any]:
     return {field.name: annotations[field.name] for field in dataclasses.fields(cls)}
 
 
-hints: Callable[[type[Config]], dict[str, Any]] = functools.cache(_hints)
+hints: Callable[[Any], dict[str, Any]] = functools.cache(_hints)
 """The annotation of each argument of a class, in order."""
 
 
