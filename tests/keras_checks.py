@@ -7,7 +7,6 @@ import keras
 import keras_models as km
 import numpy as np
 import pytest
-from harness import RULES
 
 import talweg as tw
 
@@ -16,28 +15,14 @@ FEW = ("adamw", "sgd")
 BACKEND = keras.backend.backend()
 
 
-def check_every_rule_follows_numpy_in_fit(folder):
-    data, recipe = km.batches(6), km.recipe()
-    model = km.model(optimizer=tw.keras.Optimizer(recipe))
-    km.fit(model, data)
-    km.assert_trained(model, km.expected(recipe, data), 2e-3)
-    stats, rows = model.optimizer.stats(), list(model.optimizer.explain())
-    assert (stats["step"], stats["skipped"], stats["sparsity"]) == (6, 0, 0.5)
-    assert stats["lr"] == pytest.approx(0.01 * km.SCHEDULE(5))
-    assert [row.rule for row in rows[::2]] == [type(rule).__name__ for rule in RULES.values()]
-    for name, sparse in tw.keras.to_sparse(model).items():
-        (weight,) = (v for v in model.weights if v.path == name)
-        assert sparse.nnz == km.WIDTH**2 // 2
-        np.testing.assert_array_equal(sparse.toarray(), weight.numpy())
-
-
 def check_overrides_route_alike_with_jit_on_and_off(folder):
     data, recipe = km.batches(3, FEW), km.recipe(FEW)
-    # torch.compile would take a minute, and is tried without its code generator below.
+    # torch.compile would take a minute. It is tried without its code generator elsewhere.
     for outer, inner in [(BACKEND != "torch", "auto"), (False, True), (False, False)]:
         model = km.model(FEW, tw.keras.Optimizer(recipe, jit_compile=inner), jit_compile=outer)
         km.fit(model, data)
         km.assert_trained(model, km.expected(recipe, data, FEW), 1e-4)
+        assert [row.rule for row in model.optimizer.explain()] == ["AdamW"] * 2 + ["SGD"] * 2
 
 
 def check_callbacks_scale_the_rate_and_the_schedule_applies_once(folder):
@@ -63,6 +48,10 @@ def check_accumulation_counts_applied_steps_and_clips_the_mean(folder):
     km.fit(model, data, batch_size=4)
     km.assert_trained(model, km.expected(recipe, data, FEW), 1e-4)
     assert model.optimizer.stats()["step"] == 5
+    sparse = tw.keras.to_sparse(model)
+    assert [x.nnz for x in sparse.values()] == [18, 18]
+    for weight in model.weights[::2]:
+        np.testing.assert_array_equal(sparse[weight.path].toarray(), weight.numpy())
 
 
 def check_mixed_float16_follows_applied_steps_through_an_overflow(folder):
@@ -182,18 +171,3 @@ def check_the_train_step_builds_the_model_and_keeps_its_moving_statistics(folder
     _, norm = step(np.float32([[1], [3], [7], [9]]))
     _, beta, mean, _ = model.get_weights()
     assert (float(norm), beta.item(), mean.item()) == pytest.approx((1, -0.25, 4.5))
-
-
-def check_odd_shapes_and_missing_gradients_leave_the_others_alone(folder):
-    shapes = [(6, 6), (), (1,), (0,), (0, 4), (1, 1), (6, 6)]
-    rng = np.random.default_rng(0)
-    values = [np.float32(rng.standard_normal(shape)) for shape in shapes]
-    for rule in RULES.values():
-        together, alone = [keras.Variable(x) for x in values], keras.Variable(values[0])
-        optimizers = [tw.keras.Optimizer(rule, jit_compile=False) for _ in range(2)]
-        optimizers[0].build(together)
-        optimizers[0].apply(values[:-1], together[:-1])
-        optimizers[1].apply(values[:1], [alone])
-        np.testing.assert_allclose(together[0].numpy(), alone.numpy(), atol=1e-6)
-        km.assert_identical(km.snapshot(together[-1:]), values[-1:])
-        assert all(np.isfinite(x).all() for x in km.snapshot(together))

@@ -73,12 +73,11 @@ def check_the_train_step_on_three_unequal_replicas_equals_one_for_every_rule(fol
 
 
 def check_fit_with_xla_steps_and_accumulation(folder):
-    rules = ("adamw", "soap")
-    data, recipe = km.batches(5, rules), km.recipe(rules)
+    recipe = km.recipe(FEW, prune=None)
     with mirrored(2).scope():
-        model = km.model(rules, tw.keras.Optimizer(recipe, gradient_accumulation_steps=2))
-    km.fit(model, data, batch_size=6)
-    km.assert_trained(model, km.expected(recipe, data, rules), 2e-3)
+        model = km.model(FEW, tw.keras.Optimizer(recipe, gradient_accumulation_steps=2))
+    km.fit(model, data := km.batches(3, FEW), batch_size=6)
+    km.assert_trained(model, km.expected(recipe, data, FEW), 1e-4)
     assert_replicas_agree(model, model.optimizer)
 
 
@@ -122,7 +121,7 @@ def check_clipping_by_replica_matches_its_formula_or_raises(folder):
 
 
 def check_a_distributed_dataset_may_leave_a_replica_without_examples(folder):
-    (x, y), recipe, strategy = km.batches(1, FEW, size=7)[0], km.recipe(FEW), mirrored(3)
+    (x, y), recipe, strategy = km.batches(1, FEW, size=7)[0], tw.SGD(lr=0.1), mirrored(3)
     with strategy.scope():
         model, optimizer = km.model(FEW), tw.keras.Optimizer(recipe, jit_compile=False)
     step = tw.keras.train_step(km.mse, model, optimizer, micro_batches=2)

@@ -8,6 +8,15 @@ import torch
 import talweg as tw
 
 
+def check_every_rule_follows_numpy_in_fit(folder):
+    for name, tolerance in (("float32", 2e-3), ("float64", 1e-6)):
+        with km.policy(name):
+            data, recipe = km.batches(6), km.recipe()
+            model = km.model(optimizer=tw.keras.Optimizer(recipe))
+            km.fit(model, data)
+        km.assert_trained(model, km.expected(recipe, data), tolerance)
+
+
 def check_the_step_runs_inside_a_compiled_train_step(folder):
     rules = ["adamw"]
     data, recipe = km.batches(3, rules), km.recipe(rules)

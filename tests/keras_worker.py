@@ -1,6 +1,6 @@
 """Runs modules of checks on the backend in KERAS_BACKEND, with the other frameworks absent.
 
-Usage: keras_worker.py FOLDER MODULE[:PATTERN]... It writes each check's failure, or null, to
+Usage: keras_worker.py FOLDER MODULE[:PART_OF_A_NAME]... It writes each check's failure, or null, to
 FOLDER/results.json.
 """
 

@@ -140,14 +140,23 @@ class Optimizer(keras.optimizers.Optimizer):
         trained = list({self._var_key(v): v for v in variables if is_trained(v)}.values())
         plan = Plan.make(self.recipe, describe_all(trained, dict(self._layouts)))
         memory.check_fits(plan.entries, backend.capacity())
-        pending, self._pending = self._pending, None
-        if pending is not None:
-            pending.check(plan, self._stateful_options())
+        pending = self._take_pending(plan)
         with backend.building(self, variables):
             self._allocate(plan, trained)
             super().build(variables)
         if pending is not None:
             _restore(self.variables[HEAD:], pending.arrays[HEAD:])
+
+    def _take_pending(self, plan: Plan) -> Saved | None:
+        """State that was loaded before the build. If it does not fit, that load is undone."""
+        pending, self._pending = self._pending, None
+        try:
+            if pending is not None:
+                pending.check(plan, self._stateful_options())
+        except ValueError:
+            _restore(self.variables, [np.array(0), np.array(self._first_rate)])
+            raise
+        return pending
 
     def _allocate(self, plan: Plan, params: list[Variable]) -> None:
         blank = blank_state(plan, backend.real())

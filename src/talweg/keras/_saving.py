@@ -40,7 +40,6 @@ class Saved:
     def of(
         cls, arrays: Sequence[np.ndarray], plan: Plan | None, options: Mapping[str, Any]
     ) -> Self:
-        arrays = [x.astype("int32") if x.dtype == "int64" else x for x in arrays]  # as on JAX
         if plan is None:
             return cls(arrays, [], [], options)
         keys = list(blank_state(plan, "float32").named())
@@ -73,7 +72,8 @@ class Saved:
         manifest = {**vars(self), "arrays": len(self.arrays), "version": FORMAT_VERSION}
         store[_MANIFEST] = np.frombuffer(json.dumps(manifest).encode(), np.uint8)
         for index, array in enumerate(self.arrays):
-            store[str(index)] = array
+            # Counts are int32 in the file, whatever the backend keeps them in.
+            store[str(index)] = array.astype("int32") if array.dtype == "int64" else array
 
     def with_head(self, head: Sequence[np.ndarray]) -> Self:
         return replace(self, arrays=[*head, *self.arrays[HEAD:]])

@@ -122,7 +122,7 @@ class _Bound:
 
     def __init__(self, plan: Plan, params: list[Array], state: RunState, fused: bool) -> None:
         self.plan, self.params = plan, params
-        slots = [state.slots.get(bucket.name, {}) for bucket in plan.buckets]
+        slots = [state.of(bucket) for bucket in plan.buckets]
         self.masks = [state.masks.get(entry.name) for entry in plan.entries]
         self.carries = [state.carries.get(entry.name) for entry in plan.entries]
         for bucket, table in zip(plan.buckets, slots, strict=True):
