@@ -1,0 +1,274 @@
+"""What each rank does in the tests of DDP and FSDP2: `torch_ranks.py JOB RANK SIZE FOLDER`."""
+
+import datetime
+import os
+import sys
+from collections import Counter
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from harness import RULES
+from torch import nn
+from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
+from torch.distributed.tensor import Shard
+from torch.nn.parallel import DistributedDataParallel
+from torch_helpers import Tied, assert_identical, loss_of, snapshot, through_a_file, tokens, train
+
+import talweg as tw
+from talweg.torch import team
+
+Optimizer, train_step = tw.torch.Optimizer, tw.torch.train_step
+RAMP = tw.schedules.SparsityRamp(final=0.6, begin=1, end=5)
+
+
+def network():
+    """Weights of 5×8 and 1×8 leave some ranks' shards short or empty."""
+    torch.manual_seed(0)
+    sizes = [(8, 8), (8, 5), (5, 8), (8, 8), (8, 1)]
+    return nn.Sequential(*(x for size in sizes for x in (nn.Linear(*size), nn.Tanh()))).double()
+
+
+def batch(step):
+    return torch.randn(50, 9, dtype=torch.float64, generator=torch.Generator().manual_seed(step))
+
+
+def share(x):
+    """Uneven on purpose."""
+    return x.tensor_split([7, 21, 38][: dist.get_world_size() - 1])[dist.get_rank()]
+
+
+def loss_fn(model, x):
+    return (model(x[:, :8].to(next(model.parameters()).dtype)) - x[:, 8:]).square().mean()
+
+
+def full_recipe(rule, scope="tensor"):
+    # SOAP's basis is unique, and so comparable, only on blocks that one gradient spans.
+    overrides = {"[24].weight": tw.AdamW()} if rule.name == "soap" else None
+    rule = replace(rule, block_size=8) if rule.name == "soap" else rule
+    return tw.Recipe(rule, None, tw.Clip(0.05), tw.Prune(RAMP, 2, scope), overrides)
+
+
+def alone(recipe, steps):
+    """The weights, losses and norms of one process on the whole batches."""
+    model, figures = network(), []
+    optimizer = Optimizer(model, recipe)
+    for step in range(steps):
+        optimizer.zero_grad()
+        (loss := loss_fn(model, batch(step))).backward()
+        optimizer.step()
+        figures.append([loss.item(), optimizer.stats()["grad_norm"]])
+    return weights(model), figures, optimizer.stats()
+
+
+def weights(model):
+    whole = (x.full_tensor() if hasattr(x, "full_tensor") else x for x in model.parameters())
+    return torch.cat([x.detach().flatten() for x in whole])
+
+
+def assert_same_on_all_ranks(x):
+    dist.all_gather(copies := [x.clone() for _ in range(dist.get_world_size())], x)
+    assert all(torch.equal(x, other) for other in copies)
+
+
+def fsdp(model, shape=None, **options):
+    names = ("copies", "shards") if shape else None
+    mesh = init_device_mesh("cpu", shape or (dist.get_world_size(),), mesh_dim_names=names)
+    return fully_shard(model, mesh=mesh, **options)
+
+
+def check_equals_one_process(wrap, recipe, steps=6, **options):
+    model = wrap(network())
+    optimizer = Optimizer(model, recipe)
+    step = train_step(loss_fn, model, optimizer, **options)
+    figures = [[float(x) for x in step(share(batch(i)))] for i in range(steps)]
+    expected, expected_figures, stats = alone(recipe, steps)
+    torch.testing.assert_close(weights(model), expected, rtol=0, atol=1e-8, msg=str(recipe))
+    torch.testing.assert_close(figures, expected_figures, rtol=1e-7, atol=0)
+    assert optimizer.stats()["sparsity_by_tensor"] == stats["sparsity_by_tensor"]
+    assert not [row for row in optimizer.explain() if row.path.startswith("eager")]
+    assert_same_on_all_ranks(weights(model))
+
+
+def check_every_rule():
+    for index, rule in enumerate(RULES.values()):
+        recipe = full_recipe(rule, ("tensor", "global")[index % 2])
+        check_equals_one_process(DistributedDataParallel, recipe, micro_batches=1 + index % 3)
+        check_equals_one_process(fsdp, recipe, micro_batches=1 + index % 2)
+    check_equals_one_process(lambda model: model, full_recipe(RULES["shampoo"]), micro_batches=2)
+
+
+def check_per_replica_clipping():
+    """Gradients of +10 and −9 under a limit of 1 average to 0.5, or to 0 if each is clipped."""
+    for per_replica, expected in ((False, 0.5), (True, 0.0)):
+        layer = nn.Linear(1, 1, bias=False)
+        nn.init.zeros_(layer.weight)
+        model = DistributedDataParallel(layer)
+        optimizer = Optimizer(model, tw.Recipe(tw.SGD(1.0), clip=tw.Clip(1.0, per_replica)))
+        step = train_step(lambda model, x: model(x).mean(), model, optimizer)
+        _, norm = step(torch.tensor([[(10.0, -9.0)[dist.get_rank()]]]))
+        assert (-layer.weight.item(), norm.item()) == pytest.approx((expected, 0.5), abs=1e-7)
+    with pytest.raises(ValueError, match="each replica's own gradient"):
+        optimizer.step()
+    sharded = fsdp(network())
+    with pytest.raises(ValueError, match="each replica's own gradient"):
+        train_step(loss_fn, sharded, Optimizer(sharded, optimizer.recipe))
+
+
+def check_an_unused_branch():
+    for rule in RULES.values():
+        module = Tied()
+        model = DistributedDataParallel(module, find_unused_parameters=True)
+        optimizer = Optimizer(model, rule)
+        train(model, optimizer, range(3), branch=lambda _: dist.get_rank() == 0)
+        before = module.branch.weight.detach().clone()
+        train(model, optimizer, range(3), branch=lambda _: False)
+        assert_identical(module.branch.weight.detach(), before)
+        assert int(optimizer.state[module.branch.weight]["step"]) == 3
+        assert_same_on_all_ranks(weights(model))
+    plain = Tied()
+    optimizer = Optimizer(plain, tw.AdamW())
+    train_step(lambda m, x: loss_of(m, x, dist.get_rank() == 0), plain, optimizer)(tokens(0))
+    train_step(lambda m, x: loss_of(m, x, False), plain, optimizer)(tokens(1))
+    assert int(optimizer.state[plain.branch.weight]["step"]) == 1
+    assert_same_on_all_ranks(weights(plain))
+
+
+def check_all_ranks_skip_together():
+    for wrap in (DistributedDataParallel, fsdp):
+        model = wrap(network())
+        optimizer = Optimizer(model, full_recipe(RULES["shampoo"]))
+        loss_fn(model, share(batch(0))).backward()
+        grad = next(model.parameters()).grad
+        if dist.get_rank() == 1:
+            (grad.to_local() if wrap is fsdp else grad)[0, 0] = torch.nan
+        before = weights(model)
+        optimizer.step()
+        assert_identical(weights(model), before)
+        assert (optimizer.stats()["step"], optimizer.stats()["skipped"]) == (0, 1)
+
+
+def check_state_is_divided_and_saved_whole():
+    def make():
+        torch.manual_seed(dist.get_rank())
+        model = DistributedDataParallel(network().bfloat16())
+        optimizer = Optimizer(model, replace(full_recipe(RULES["shampoo"]), kahan=True))
+        return model, optimizer, train_step(loss_fn, model, optimizer)
+
+    (model, optimizer, step), (twin, resumed, next_step) = make(), make()
+    for index in range(4):
+        step(share(batch(index)))
+    single = Optimizer(network().bfloat16(), optimizer.recipe)
+    assert optimizer.explain().state_bytes < 0.65 * single.explain().state_bytes
+
+    patience, team.PATIENCE = team.PATIENCE, 0.05
+    if dist.get_rank() == 0:
+        with pytest.raises(RuntimeError, match="every rank must call it"):
+            optimizer.state_dict()
+    team.PATIENCE = patience
+    dist.barrier()
+
+    saved = through_a_file(optimizer.state_dict())
+    single.load_state_dict(saved)
+    assert_identical(single.state_dict()["state"], saved["state"])
+    twin.load_state_dict(model.state_dict())
+    resumed.load_state_dict(saved)
+    for index in range(4, 8):
+        step(share(batch(index))), next_step(share(batch(index)))
+    assert_identical(snapshot(resumed), snapshot(optimizer))
+    assert_same_on_all_ranks(weights(twin).float())
+
+
+def check_collectives_do_not_grow():
+    def count(wrap, layers):
+        model = wrap(nn.Sequential(*(nn.Linear(8, 8) for _ in range(layers))))
+        recipe = tw.Recipe(tw.Shampoo(), clip=tw.Clip(), prune=tw.Prune(0.5))
+        optimizer = Optimizer(model, recipe)
+        model(torch.ones(2, 8)).sum().backward()
+        with torch.profiler.profile() as profile:
+            optimizer.step()
+        return Counter(event.name for event in profile.events() if event.name.startswith("c10d::"))
+
+    for wrap in (DistributedDataParallel, fsdp):
+        assert count(wrap, 3) == count(wrap, 12) != {}
+
+
+def check_fsdp1_is_refused():
+    for original in (False, True):
+        options = {"device_id": torch.device("cpu"), "use_orig_params": original}
+        with pytest.raises(ValueError, match="flattened shard"):
+            Optimizer(FullyShardedDataParallel(network(), **options), tw.Muon())
+
+
+def checkpointed(wrap, name, folder, steps, load):
+    model = wrap(network())
+    optimizer = Optimizer(model, full_recipe(RULES[name]))
+    step, path = train_step(loss_fn, model, optimizer), folder / name
+    if load:
+        state = dict(zip(("model", "optim"), get_state_dict(model, optimizer), strict=True))
+        dcp.load(state, checkpoint_id=path)
+        set_state_dict(
+            model, optimizer, model_state_dict=state["model"], optim_state_dict=state["optim"]
+        )
+    for index in steps:
+        step(share(batch(index)))
+    if not load:
+        state = dict(zip(("model", "optim"), get_state_dict(model, optimizer), strict=True))
+        dcp.save(state, checkpoint_id=path)
+    return model, step
+
+
+SAVED = ("adamw", "adafactor", "shampoo", "soap", "muon")
+
+
+def four(folder):
+    """Other meshes. Then checkpoints, and the death of a rank in the step after them."""
+    for name in ("adamw", "adafactor", "muon"):
+        recipe = full_recipe(RULES[name])
+        check_equals_one_process(lambda model: fsdp(model, (2, 2)), recipe, steps=3)
+    by_column = lambda x: Shard(1) if x.shape[1:] == (8,) else None  # noqa: E731
+    check_equals_one_process(lambda m: fsdp(m, shard_placement_fn=by_column), recipe, steps=3)
+    for name in SAVED:
+        checkpointed(fsdp, name, folder, range(4), load=False)
+    model = DistributedDataParallel(network())
+    optimizer = Optimizer(model, tw.Shampoo())
+    loss_fn(model, batch(0)).backward()
+    dist.barrier()
+    if dist.get_rank() == 3:
+        os._exit(0)
+    with pytest.raises(RuntimeError):
+        optimizer.step()
+    os._exit(0)
+
+
+def two(folder):
+    for name in SAVED:
+        for wrap in (fsdp, DistributedDataParallel):
+            model, _ = checkpointed(wrap, name, folder, range(4, 8), load=True)
+            expected = alone(full_recipe(RULES[name]), 8)[0]
+            torch.testing.assert_close(weights(model), expected, rtol=0, atol=1e-8)
+    check_every_rule()
+    check_per_replica_clipping()
+    check_an_unused_branch()
+    check_all_ranks_skip_together()
+    check_state_is_divided_and_saved_whole()
+    check_collectives_do_not_grow()
+    check_fsdp1_is_refused()
+
+
+def three(folder):
+    check_every_rule()
+
+
+if __name__ == "__main__":
+    job, rank, size, folder = sys.argv[1], int(sys.argv[2]), int(sys.argv[3]), Path(sys.argv[4])
+    store, limit = f"file://{folder / job}.store", datetime.timedelta(seconds=200)
+    dist.init_process_group("gloo", store, limit, size, rank)
+    globals()[job](folder)
+    dist.barrier()
+    os._exit(0)  # gloo's threads can abort an interpreter that is shutting down
