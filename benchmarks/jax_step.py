@@ -37,17 +37,26 @@ def stepper(optimizer: optax.GradientTransformation, named: shapes.Shapes) -> Ca
     return call
 
 
+def race(contestants: dict[str, optax.GradientTransformation], named: shapes.Shapes) -> list[float]:
+    """Milliseconds a step, as the mean over both orders: what is compiled first runs faster."""
+    ms = dict.fromkeys(contestants, 0.0)
+    for order in (list(contestants), list(contestants)[::-1]):
+        steppers = {name: stepper(contestants[name], named) for name in order}
+        for name, median in interleave(steppers, calls=1 if named is shapes.LARGE else 5).items():
+            ms[name] += median / 2
+    return list(ms.values())
+
+
 def adamw() -> None:
+    contestants = {
+        "optax": optax.adamw(1e-3, weight_decay=0.01),
+        "talweg": tw.jax.optimizer(tw.AdamW(1e-3, weight_decay=0.01)),
+    }
     rows = []
     for title, named in shapes.SETS.items():
-        contestants = {
-            "optax": optax.adamw(1e-3, weight_decay=0.01),
-            "talweg": tw.jax.optimizer(tw.AdamW(1e-3, weight_decay=0.01)),
-        }
-        steppers = {name: stepper(optimizer, named) for name, optimizer in contestants.items()}
-        ms = interleave(steppers, rounds=25, calls=1 if named is shapes.LARGE else 5)
-        rows.append([title, *ms.values(), at_most(ms["talweg"] / ms["optax"], 1.05)])
-    show("AdamW under jit, ms per step", ["parameters", "optax", "talweg", "ratio"], rows)
+        theirs, ours = race(contestants, named)
+        rows.append([title, theirs, ours, at_most(ours / theirs, 1.05)])
+    show("AdamW under jit, ms per step", ["parameters", *contestants, "ratio"], rows)
 
 
 def guard() -> None:
@@ -58,9 +67,8 @@ def guard() -> None:
         "talweg, clip and guard, warn=False": tw.jax.optimizer(recipe, warn=False),
         "talweg, clip and guard": tw.jax.optimizer(recipe),
     }
-    named = shapes.SETS["1M in 52"]
-    ms = interleave({k: stepper(x, named) for k, x in contestants.items()}, rounds=40, calls=5)
-    show("Clipped AdamW on 1M in 52", ["optimiser", "ms per step"], ms.items())
+    rows = zip(contestants, race(contestants, shapes.SETS["1M in 52"]), strict=True)
+    show("Clipped AdamW on 1M in 52", ["optimiser", "ms per step"], rows)
 
 
 def compile_time() -> None:

@@ -215,10 +215,10 @@ def state_inherits_sharding():
         with jax.set_mesh(mesh):
             traced = jax.jit(init)(params)
         for state in (init(params), traced):
-            for x in (*state.slots["w adamw"].values(), state.masks["w"]):
+            for x in (state.slots["w adamw m"], state.slots["w adamw v"], state.masks["w"]):
                 assert x.sharding.is_equivalent_to(params["w"].sharding, 2)
         state = tw.jax.optimizer(tw.SOAP(block_size=4)).init(params)
-        for x in state.slots["w soap 4x4"].values():
+        for x in (state.slots[f"w soap 4x4 {key}"] for key in ("m", "left", "right_basis")):
             assert x.addressable_shards[0].data.size == x.size // 4
 
 

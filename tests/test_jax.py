@@ -68,7 +68,7 @@ def test_a_missing_gradient_leaves_its_parameter_and_state_alone():
     second, after = stepper(optimizer)(first, before, grads[1] | {"v": None})
     assert bits(second["v"]) == bits(first["v"])
     assert bits(second["w"]) != bits(first["w"])
-    unchanged = after.slots["v muon 3x3"]["m"] == before.slots["v muon 3x3"]["m"]
+    unchanged = after.slots["v muon 3x3 m"] == before.slots["v muon 3x3 m"]
     assert unchanged.all((1, 2)).tolist() == [True, False]
 
 

@@ -24,11 +24,14 @@ Share = Callable[[Refresh], Refresh]
 
 
 class RunState(NamedTuple):
-    """Everything that a run remembers. Its keys name the format, parameters, rules and blocks."""
+    """Everything that a run remembers. Its keys name the format, parameters, rules and blocks.
+
+    The tables are flat: a dict for each parameter would slow every call of a jitted step.
+    """
 
     format: dict[str, Array]
     tally: Tally
-    slots: dict[str, State]
+    slots: dict[str, Array]
     masks: dict[str, Array]
     carries: dict[str, Array]
 
@@ -37,9 +40,7 @@ class RunState(NamedTuple):
         return {
             **{f"format {key}": x for key, x in self.format.items()},
             **self.tally._asdict(),
-            **{
-                f"{name} {key}": x for name, slots in self.slots.items() for key, x in slots.items()
-            },
+            **self.slots,
             **{f"{name} mask": x for name, x in self.masks.items()},
             **{f"{name} carry": x for name, x in self.carries.items()},
         }
@@ -49,8 +50,11 @@ class RunState(NamedTuple):
             return {key: function(x) for key, x in table.items()}
 
         head = each(self.format), Tally(*map(function, self.tally))
-        slots = {name: each(slots) for name, slots in self.slots.items()}
-        return RunState(*head, slots, each(self.masks), each(self.carries))
+        return RunState(*head, each(self.slots), each(self.masks), each(self.carries))
+
+    def of(self, bucket: Bucket) -> State:
+        """A bucket's state, as its rule takes it."""
+        return {key: self.slots[_slot_name(bucket, key)] for key in bucket.slots}
 
     def kept(self, xp: Ops) -> dict[str, int]:
         """How many weights each mask keeps."""
@@ -83,14 +87,13 @@ def blank_state(plan: Plan, real: str) -> RunState:
     slots = {}
     for bucket in plan.buckets:
         owners = tuple(member.entry for member in bucket.members)
-        slots[bucket.name] = {
-            key: Blank(slot.shape, bucket.first.dtype, slot.fill, owners)
-            for key, slot in bucket.slots.items()
-        }
+        for key, slot in bucket.slots.items():
+            blank = Blank(slot.shape, bucket.first.dtype, slot.fill, owners)
+            slots[_slot_name(bucket, key)] = blank
     return RunState(
         format={f"version {FORMAT_VERSION}": Blank((), "int32", FORMAT_VERSION)},
         tally=tally,
-        slots={name: state for name, state in slots.items() if state},
+        slots=slots,
         masks={e.name: Blank(e.parameter.shape, "bool", True, (i,)) for i, e in plan.pruned()},
         carries={
             entry.name: Blank(entry.parameter.shape, entry.dtype, 0.0, (index,))
@@ -123,7 +126,9 @@ def step(
     """
     norm, verdict = _judge(xp, plan, grads, clipped_norm)
     now = _Step(xp, plan, grads, params, state, scale, verdict, share)
-    slots = state.slots | {bucket.name: new for bucket in plan.buckets if (new := now.run(bucket))}
+    slots = dict(state.slots)
+    for bucket in plan.buckets:
+        slots |= {_slot_name(bucket, key): x for key, x in now.run(bucket).items()}
     deltas, carries = now.finish()
     deltas, masks = now.prune(deltas)
     if narrow:
@@ -163,10 +168,10 @@ class _Step:
         self._scalars: dict[tuple[Route, str], Scalars] = {}
 
     def run(self, bucket: Bucket) -> State:
-        """Apply a bucket's rule: note its members' deltas, and return its next state."""
-        xp, members, old = self.xp, bucket.members, self.state.slots.get(bucket.name, {})
+        """Apply a bucket's rule: note its members' deltas, and return the slots that change."""
+        xp, members, old = self.xp, bucket.members, self.state.of(bucket)
         if not any(self.present[member.entry] for member in members):
-            return old
+            return {}
         rule, c = bucket.first.rule, self.scalars(bucket.first)
         grad = xp.concat([self.grad_stacks[member.entry][member.stack] for member in members])
         param = xp.concat([self.param_stacks[member.entry][member.stack] for member in members])
@@ -177,7 +182,7 @@ class _Step:
         for member in members:
             part = delta if len(members) == 1 else delta[member.blocks]
             self.delta_stacks[member.entry, member.stack] = part
-        return old | {key: self.commit(bucket, x, old[key]) for key, x in (new | changed).items()}
+        return {key: self.commit(bucket, x, old[key]) for key, x in (new | changed).items()}
 
     def scalars(self, entry: Entry) -> Scalars:
         """Computed once for all the entries with this one's rule and type."""
@@ -260,6 +265,10 @@ class _Step:
         lr = xp.astype(self.rate(self.plan.recipe.rule), real)
         norm = before.grad_norm if norm is None else xp.astype(norm, real)
         return before.after(xp, self.ok, lr, norm, self.refreshed, self.failures)
+
+
+def _slot_name(bucket: Bucket, key: str) -> str:
+    return f"{bucket.name} {key}"
 
 
 def _judge(xp: Ops, plan: Plan, grads: Sequence[Array], norm: Array) -> tuple[Array, Verdict]:
