@@ -156,7 +156,7 @@ def test_the_race_goes_on_after_a_divergence_and_after_a_failure(capsys):
 
         def step(self):
             self.calls += 1
-            if self.calls == 3:
+            if self.calls == 4:
                 raise RuntimeError("it broke")
 
     entrants = {"wild": tw.Recipe(tw.SGD(lr=1e6)), "brittle": Brittle, "calm": "adamw"}
@@ -176,7 +176,7 @@ def test_ctrl_c_keeps_the_runs_that_have_ended():
 
         def step(self):
             self.calls += 1
-            if self.calls == 3:
+            if self.calls == 4:
                 signal.raise_signal(signal.SIGINT)
 
     handler = signal.getsignal(signal.SIGINT)
@@ -191,6 +191,7 @@ def test_the_clock_counts_training_and_not_validation(ticking):
     baseline, run = race([slow], task, steps=20).runs
     assert (baseline.seconds, run.seconds) == pytest.approx((0.2, 0.4))
     assert (baseline.optimizer_ms, run.optimizer_ms) == pytest.approx((0, 10))
+    assert run.first_step_seconds == pytest.approx(0.01)
 
 
 def test_seconds_give_each_the_same_time_and_a_whole_schedule(ticking):

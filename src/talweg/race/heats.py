@@ -4,6 +4,7 @@ import gc
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from itertools import pairwise
 
 from talweg._config import Config, Positive, Size
 from talweg.race.entrants import Entrant
@@ -61,9 +62,10 @@ class Heats:
     _untrained: dict[int, Point] = field(default_factory=dict)
 
     def rehearse(self, entrants: Sequence[Entrant], seed: int) -> None:
-        """Warm the process up, then give each entrant one step on a model that is thrown away.
+        """Warm the process up, then give each entrant a few steps on a model that is thrown away.
 
-        That step pays for compilation, and finds what cannot run before any time is spent.
+        They find what cannot run before any time is spent, and they pay for compilation. A second
+        step may need a kernel that the first did not; that counts as a cost of the first.
         """
         try:
             self._warm_up(entrants[0], seed)
@@ -106,8 +108,12 @@ class Heats:
     def _try_out(self, entrant: Entrant, seed: int) -> None:
         _sweep()
         trainer = Trainer(entrant, self.workload, seed, self.replicas)
-        trainer.step(0.0)
-        self._first_step_seconds[entrant.name] = trainer.overhead_seconds
+        totals = []
+        for _ in range(_WARM_UP_STEPS):
+            trainer.step(0.0)
+            totals.append(trainer.overhead_seconds)
+        ordinary = min(after - before for before, after in pairwise(totals))
+        self._first_step_seconds[entrant.name] = totals[-1] - ordinary * (len(totals) - 1)
 
     def _start(self, entrant: Entrant, seed: int) -> Trainer:
         trainer = Trainer(entrant, self.workload, seed, self.replicas)
