@@ -52,6 +52,17 @@ def test_a_race_prints_its_table_and_writes_its_files(talweg):
     assert len(Image.open("race.png").getcolors(2**24)) > 100
 
 
+def test_a_tuned_race_against_the_clock_saves_the_settings_that_won(talweg):
+    options = "--seconds 0.02 --share 0.5 --tune --trials 1 --interleave --seed 7 --device cpu"
+    paths = "--json r.json --save won.toml --plot r.svg"
+    status, out, _ = talweg("race", "sgd", *TASK[:2], *options.split(), *paths.split())
+    result = json.loads(Path("r.json").read_text())
+    assert status == 0 and out.count("best of 3 trials") == 2
+    assert result["settings"].items() >= {"seconds": 0.02, "share": 0.5, "seed": 7}.items()
+    winner, recipe = min(result["runs"], key=lambda run: run["loss"]), tw.load("won.toml")
+    assert (recipe.rule.lr, recipe.schedule.steps) == (winner["lr"], winner["steps"])
+
+
 def test_a_race_on_the_users_own_images_saves_samples_and_spares_its_inputs(talweg):
     Image.effect_noise((160, 64), 30).save("race.png")
     shutil.copy("run.yaml", "race-winner.yaml")
