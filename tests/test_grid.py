@@ -8,9 +8,7 @@ from harness import COMPILED, PATHS, RULES, error, problem, run, start
 
 import talweg as tw
 
-# Blocks are square where they can be. SOAP's basis is ambiguous, and so differs between libraries,
-# on the long side of an oblong block until it has seen enough gradients.
-SHAPES = {"w": (6, 12), "conv": (6, 3, 2, 2), "embedding": (9, 4), "b": (5,), "s": ()}
+SHAPES = {"w": (7, 9), "conv": (6, 3, 2, 2), "embedding": (9, 4), "b": (5,), "s": ()}
 PARAMS, GRADS = problem(SHAPES, steps=8)
 
 every_rule = pytest.mark.parametrize("name", RULES)
@@ -79,3 +77,12 @@ def test_a_hundred_gradients_near_eps_agree(name, path):
     params, grads = problem({"w": (6, 6), "b": (5,)}, steps=100, scale=1e-7)
     expected = run("numpy", RULES[name], params, grads, "float64")
     assert error(run(path, RULES[name], params, grads), expected, params) < 1e-3
+
+
+@pytest.mark.parametrize("path", COMPILED)
+@pytest.mark.parametrize(("dtype", "tolerance"), [("float64", 1e-8), ("float32", 1e-3)])
+def test_soap_agrees_while_its_statistics_have_a_null_space(path, dtype, tolerance):
+    params, grads = problem({"w": (24, 3)}, steps=9)
+    rule = tw.SOAP(refresh_every=2)
+    expected = run("numpy", rule, params, grads, "float64")
+    assert error(run(path, rule, params, grads, dtype), expected, params) < tolerance

@@ -62,8 +62,6 @@ def tensors(draw):
     weight_decay=st.sampled_from([0.0, 0.3]),
 )
 def test_fused_equals_eager_and_stays_inside(rule, specs, dtype, present, lr, weight_decay):
-    if rule.name == "soap":  # an ambiguous basis magnifies the last bit; blocks of 1 have none
-        rule = replace(rule, block_size=1)
     recipe = tw.Recipe(replace(rule, lr=lr, weight_decay=weight_decay), clip=tw.Clip(3.0))
     plain, arena = leaves(*(shape for shape, *_ in specs), dtype=dtype), Arena()
     placed = [arena.place(x.detach(), *spec[1]) for x, spec in zip(plain, specs, strict=True)]

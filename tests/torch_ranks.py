@@ -48,10 +48,7 @@ def loss_fn(model, x):
 
 
 def full_recipe(rule, scope="tensor"):
-    # SOAP's basis is unique, and so comparable, only on blocks that one gradient spans.
-    overrides = {"[24].weight": tw.AdamW()} if rule.name == "soap" else None
-    rule = replace(rule, block_size=8) if rule.name == "soap" else rule
-    return tw.Recipe(rule, None, tw.Clip(0.05), tw.Prune(RAMP, 2, scope), overrides)
+    return tw.Recipe(rule, None, tw.Clip(0.05), tw.Prune(RAMP, 2, scope))
 
 
 def alone(recipe, steps):

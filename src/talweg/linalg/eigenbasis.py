@@ -1,17 +1,24 @@
-"""Eigenvectors of slowly changing symmetric matrices, largest eigenvalue first.
+"""Eigenvectors of slowly changing semi-definite matrices, largest eigenvalue first.
 
 Both functions take stacks (n, k, k) and report for each matrix (n, 1, 1) whether they succeeded.
+
+Any basis of a null space is as good as another, and a solver's choice there follows its rounding
+errors. So the choice is made here, and every library and every number of replicas gets the same.
 """
 
 from talweg.ops import Array, Ops
+
+_NULL = {"float32": 2e-6, "float64": 1e-9}  # shares of the largest eigenvalue that count as zero
 
 
 def find_basis(xp: Ops, a: Array) -> tuple[Array, Array]:
     """The eigenvectors, or the identity where the solver fails."""
     a, finite = _normalised(xp, a)
-    basis = xp.eigh(-a)[1]
+    negated, basis = xp.eigh(-a)
     solved = finite & _finite(xp, basis)
-    return xp.where(solved, basis, xp.eye(a.shape[-1], a)), solved
+    basis = xp.where(solved, basis, xp.eye(a.shape[-1], a))
+    basis = _along_axes(xp, basis, _is_null(xp, -negated[:, None, :]))
+    return basis, solved
 
 
 def improve_basis(xp: Ops, a: Array, basis: Array) -> tuple[Array, Array, Array]:
@@ -22,9 +29,29 @@ def improve_basis(xp: Ops, a: Array, basis: Array) -> tuple[Array, Array, Array]
     a, finite = _normalised(xp, a)
     image = xp.matmul(a, basis)
     order = xp.argsort(-xp.sum(basis * image, -2))
-    improved = xp.qr(xp.take_columns(image, order))
+    image, basis = xp.take_columns(image, order), xp.take_columns(basis, order)
+    improved = xp.qr(image)
+    # A column that adds no direction has come out as noise, and starts from its old self instead.
+    null = _is_null(xp, abs(xp.sum(improved * image, -2)))
+    settled = xp.all(~null[..., :-1])  # the last has no freedom left
+    improved = xp.cond(settled, lambda: improved, lambda: xp.qr(xp.where(null, basis, image)))
     solved = finite & _finite(xp, improved)
-    return xp.where(solved, improved, xp.take_columns(basis, order)), order, solved
+    return xp.where(solved, improved, basis), order, solved
+
+
+def _along_axes(xp: Ops, basis: Array, null: Array) -> Array:
+    """Turn the `null` columns into eigenvectors of diag(1, ..., k) within the space they span."""
+    k = basis.shape[-1]
+    ramp = xp.astype(xp.arange(k, basis) + 1, xp.dtype(basis))
+    part = xp.where(null, basis, 0.0)
+    within = xp.matmul(xp.transpose(part) * ramp, part)
+    others = xp.where(null, 0.0, ramp - (k + 1)) * xp.eye(k, basis)  # first, and in their order
+    turned = xp.matmul(basis, xp.eigh(within + others)[1])
+    return xp.where(null & _finite(xp, turned), turned, basis)
+
+
+def _is_null(xp: Ops, values: Array) -> Array:
+    return values <= _NULL[xp.dtype(values)] * xp.max(values, -1)
 
 
 def _normalised(xp: Ops, a: Array) -> tuple[Array, Array]:
