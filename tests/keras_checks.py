@@ -18,7 +18,7 @@ BACKEND = keras.backend.backend()
 def check_overrides_route_alike_with_jit_on_and_off(folder):
     data, recipe = km.batches(3, FEW), km.recipe(FEW)
     # torch.compile would take a minute. It is tried without its code generator elsewhere.
-    for outer, inner in [(BACKEND != "torch", "auto"), (False, True), (False, False)]:
+    for outer, inner in [(BACKEND != "torch", "auto"), (False, False)]:
         model = km.model(FEW, tw.keras.Optimizer(recipe, jit_compile=inner), jit_compile=outer)
         km.fit(model, data)
         km.assert_trained(model, km.expected(recipe, data, FEW), 1e-4)

@@ -88,7 +88,7 @@ def test_a_preconditioner_too_large_is_refused_before_it_is_allocated():
 
 @pytest.mark.parametrize("mode", ["eager", "graph", "xla"])
 def test_a_tape_loop_on_raw_variables_follows_numpy_through_refreshes(mode):
-    """The optimiser is built in the first call, and "auto" leaves XLA for each refresh."""
+    """The optimiser is built in the first call."""
     rule = RULES["soap" if mode == "graph" else "shampoo"]
     recipe = tw.Recipe(rule, km.SCHEDULE)
     params, grads = harness.problem({"w": (6, 6)}, steps=5)

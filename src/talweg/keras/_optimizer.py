@@ -54,8 +54,8 @@ class Optimizer(keras.optimizers.Optimizer):
     Args:
         recipe: Its name patterns are matched against the variables' paths.
         layouts: The axes of the weights that are not (..., in, out), by pattern: {"*/w": "oi"}.
-        jit_compile: Whether the step is compiled by itself, even if the model is not. "auto" leaves
-            out the parts that are slower under XLA.
+        jit_compile: Whether the step is compiled by itself, even if the model is not. On TensorFlow,
+            "auto" keeps Shampoo and SOAP out of XLA, whose decompositions are slow on a CPU.
         **options: These, as in any Keras optimiser: `name`, `gradient_accumulation_steps`,
             `loss_scale_factor`, `use_ema`, `ema_momentum` and `ema_overwrite_frequency`.
     """

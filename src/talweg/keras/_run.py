@@ -2,9 +2,8 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, Literal, TypeAlias
+from typing import ClassVar, Literal, TypeAlias
 
-from talweg.engine import functional
 from talweg.engine.functional import RunState
 from talweg.engine.plan import Plan
 from talweg.engine.tally import Tally
@@ -62,26 +61,9 @@ class Run:
             if after[name] is not before[name]:
                 variable.assign(after[name])
 
-    def step(
-        self,
-        grads: Grads,
-        params: Sequence[Array],
-        state: RunState,
-        scale: Array,
-        clipped_norm: Array,
-        **options: Any,
-    ) -> tuple[list[Array], RunState]:
-        """The deltas and the next state, as a pure function."""
-        options |= {"scale": scale, "clipped_norm": clipped_norm}
-        return functional.step(self.xp, self.plan, self.aligned(grads), params, state, **options)
-
     def aligned(self, grads: Grads) -> list[Array]:
         """For each entry, its gradient or None."""
         return [grads.get(index) for index in range(len(self.params))]
-
-    def moved(self, grads: Grads) -> list[int]:
-        """The entries that a step may change. A new mask applies even without a gradient."""
-        return [i for i, entry in enumerate(self.plan.entries) if i in grads or entry.pruned]
 
     @property
     def preconditioned(self) -> bool:

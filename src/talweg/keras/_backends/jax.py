@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import keras
 
-from talweg.engine import memory
+from talweg.engine import functional, memory
 from talweg.engine.functional import RunState
 from talweg.keras import _learner, _run
 from talweg.keras._learner import Batch, Measured
@@ -80,11 +80,14 @@ class Run(_run.Run):
     def _step(
         self, grads: Grads, params: list[Array], old: RunState, scale: Array, clipped_norm: Array
     ) -> tuple[Grads, RunState]:
-        deltas, new = self.step(grads, params, old, scale, clipped_norm)
+        deltas, new = functional.step(
+            xp, self.plan, self.aligned(grads), params, old, scale=scale, clipped_norm=clipped_norm
+        )
         if self.may_warn:
             warn = functools.partial(jax.debug.callback, self.warn, new.tally, old.tally)
             xp.cond(new.tally.alarming(old.tally), warn, lambda: None)
-        return {index: params[index] + deltas[index] for index in self.moved(grads)}, new
+        moved = grads.keys() | dict(self.plan.pruned()).keys()  # a new mask needs no gradient
+        return {index: params[index] + deltas[index] for index in moved}, new
 
 
 class Learner(_learner.Learner):

@@ -1,10 +1,9 @@
 """The step on TensorFlow: compiled by XLA, or row by row under sparse gradients."""
 
 import functools
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeAlias
 
 import tensorflow as tf
 
@@ -20,6 +19,8 @@ from talweg.ops import Array
 from talweg.ops.tensorflow import xp
 from talweg.pruning import masks
 
+Update: TypeAlias = Callable[[Grads, Array], None]
+
 
 class Run(_run.Run):
     """Every replica takes the whole step on its own copy of the variables, in place."""
@@ -32,12 +33,9 @@ class Run(_run.Run):
         return tf.cast(tensor, tf.int32) if tensor.dtype == tf.int64 else tensor
 
     def paths(self) -> list[str]:
-        path = "XLA" if self.jit else "TensorFlow ops"
-        if self.jit and self.plan.recipe.lazy:
-            path += "; a graph under sparse gradients"
-        if self._refreshes_outside:
-            path += "; a graph on refresh steps"
-        return [path] * len(self.params)
+        path = "XLA" if self._xla else "graph: XLA's decompositions are slow"
+        path += "; graph under sparse gradients" * (self._xla and self.plan.recipe.lazy)
+        return [path if self.jit else "TensorFlow ops: jit_compile=False"] * len(self.params)
 
     def warn_late(self) -> None:
         """A step inside a caller's XLA function cannot call back into Python."""
@@ -48,51 +46,59 @@ class Run(_run.Run):
         lazy = self.plan.recipe.lazy and any(map(slices.is_sparse, grads.values()))
         if not lazy:  # outside XLA, which would compile anew for each number of rows
             grads = {i: slices.dense(x, self.params[i].shape) for i, x in grads.items()}
-        with self._watching() if self.may_warn and not in_xla() else nullcontext():
-            (self._sparse_step if lazy else self._dense_step)(grads, clipped_norm)
+        before = self.tally()
+        (self._sparse_update if lazy else self._dense_update)(grads, clipped_norm)
+        after = self.tally()
+        if prune := self.plan.recipe.prune:
+            due = (after.step > before.step) & masks.due(xp, prune, before.step)
+            xp.cond(due, lambda: self._compiled_prune(before.step), lambda: None)
+        if self.may_warn and not in_xla():
+            xp.cond(after.alarming(before), lambda: self._call_back(after, before), lambda: None)
 
     @property
-    def _refreshes_outside(self) -> bool:
+    def _xla(self) -> bool:
         """On a CPU, XLA's eigh takes 40 to 80 times as long as TensorFlow's own."""
-        return self.jit == "auto" and self.preconditioned
+        return not self.preconditioned if self.jit == "auto" else self.jit
 
     @functools.cached_property
-    def _dense_step(self) -> Callable[[Grads, Array], None]:
-        if not self.jit:
-            return self._step
-        if not self._refreshes_outside:
-            return tf.function(self._step, jit_compile=True, autograph=False)
-        plain = functools.partial(self._step, share=lambda refresh: _no_refresh)
-        between = tf.function(plain, jit_compile=True, autograph=False)
+    def _unpruned(self) -> Plan:
+        """The masks hold their zeros under this plan too, and `_prune` chooses the new ones.
 
-        def choose(grads: Grads, norm: Array) -> None:
-            tf.cond(
-                self._refresh_due(), lambda: self._step(grads, norm), lambda: between(grads, norm)
-            )
-
-        either = tf.function(choose, autograph=False)
-        return lambda grads, norm: (self._step if in_xla() else either)(grads, norm)
+        So the update fuses into one pass over each weight, or touches only some of its rows.
+        """
+        return replace(self.plan, recipe=replace(self.plan.recipe, prune=None))
 
     @functools.cached_property
-    def _sparse_step(self) -> Callable[[Grads, Array], None]:
+    def _dense_update(self) -> Update:
+        return self._compile(self._update, self._xla)
+
+    @functools.cached_property
+    def _sparse_update(self) -> Update:
+        return self._compile(self._update_rows, xla=False)
+
+    @functools.cached_property
+    def _compiled_prune(self) -> Callable[[Array], None]:
+        return self._compile(self._prune, self._xla)
+
+    def _compile(self, function: Callable[..., None], xla: bool) -> Callable[..., None]:
         if not self.jit:
-            return self._step_on_rows
-        return tf.function(self._step_on_rows, autograph=False, reduce_retracing=True)
+            return function
+        return tf.function(
+            function, jit_compile=xla or None, autograph=False, reduce_retracing=not xla
+        )
 
-    def _refresh_due(self) -> Array:
-        step = self.value(self.state.tally.step)
-        rules = {e.rule for e in self.plan.entries if e.preconditioned}
-        return tf.reduce_any([rule.scalars(xp, step).refresh for rule in rules])
-
-    def _step(self, grads: Grads, clipped_norm: Array, **options: Any) -> None:
+    def _update(self, grads: Grads, clipped_norm: Array) -> None:
         params, old = self.read()
-        deltas, new = self.step(grads, params, old, self.scale(), clipped_norm, **options)
-        for index in self.moved(grads):
+        options = {"scale": self.scale(), "clipped_norm": clipped_norm}
+        deltas, new = functional.step(
+            xp, self._unpruned, self.aligned(grads), params, old, **options
+        )
+        for index in grads:
             local(self.params[index]).assign_add(deltas[index])
         self.write(old, new)
 
-    def _step_on_rows(self, grads: Grads, clipped_norm: Array) -> None:
-        """The same step, on views of the sparse parameters and their state."""
+    def _update_rows(self, grads: Grads, clipped_norm: Array) -> None:
+        """The same update, on views of the sparse parameters and their state."""
         params, rows, dense = list(self.params), {}, {}
         for index, grad in grads.items():
             if not slices.is_sparse(grad):
@@ -109,13 +115,7 @@ class Run(_run.Run):
             if owners[key] in rows
         }
         state = self.state.map(lambda variable: views.get(id(variable), variable))
-        # The masks still hold their zeros, but a choice of new ones needs whole weights.
-        unpruned = replace(self.plan, recipe=replace(self.plan.recipe, prune=None))
-        step = self.value(self.state.tally.step)
-        replace(self, plan=unpruned, params=params, state=state)._step(dense, clipped_norm)
-        if prune := self.plan.recipe.prune:
-            applied = self.value(self.state.tally.step) > step
-            xp.cond(applied & masks.due(xp, prune, step), lambda: self._prune(step), lambda: None)
+        replace(self, params=params, state=state)._update(dense, clipped_norm)
 
     def _prune(self, step: Array) -> None:
         prune, pruned = self.plan.recipe.prune, dict(self.plan.pruned())
@@ -127,20 +127,11 @@ class Run(_run.Run):
             local(self.params[index]).assign(xp.where(mask, weight, 0.0))
             self.state.masks[entry.name].assign(mask)
 
-    @contextmanager
-    def _watching(self) -> Iterator[None]:
-        """Warn of the streaks that become long in a step."""
-        before = self.tally()
-        yield
-        after = self.tally()
-
+    def _call_back(self, after: Tally, before: Tally) -> None:
         def warn(*values: Array) -> None:
             self.warn(Tally(*values[: len(after)]), Tally(*values[len(after) :]))
 
-        def call_back() -> None:
-            tf.py_function(warn, [*after, *before], [])
-
-        xp.cond(after.alarming(before), call_back, lambda: None)
+        tf.py_function(warn, [*after, *before], [])
 
 
 class _Rows:
@@ -157,10 +148,6 @@ class _Rows:
 
     def assign_add(self, values: Array) -> None:
         self._variable.scatter_add(tf.IndexedSlices(values, self._rows))
-
-
-def _no_refresh(state: Any, c: Any) -> tuple[Any, Array]:
-    return state, tf.constant(False)
 
 
 def _check_lazy(plan: Plan, index: int) -> None:
