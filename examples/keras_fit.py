@@ -1,4 +1,4 @@
-"""Train, prune, save and resume a Keras model on scikit-learn's digits, on any backend."""
+"""Train, prune, save and load a Keras model on scikit-learn's digits, on any backend."""
 
 from pathlib import Path
 
@@ -24,11 +24,10 @@ def main(file: Path = Path("digits.keras")) -> tuple[float, dict]:
     dense = keras.layers.Dense
     model = keras.Sequential([keras.Input((64,)), dense(128, "relu"), dense(10, "softmax")])
     model.compile(tw.keras.Optimizer(RECIPE), "sparse_categorical_crossentropy", metrics=["acc"])
-    model.fit(x, y, batch_size=50, epochs=5, verbose=2)
+    model.fit(x, y, batch_size=50, epochs=10, verbose=2)
     model.save(file)
 
-    model = keras.saving.load_model(file)  # the moments, the schedule and the ramp go on
-    model.fit(x, y, batch_size=50, epochs=10, initial_epoch=5, verbose=2)
+    model = keras.saving.load_model(file)  # with its moments, its masks and its step
     print(model.optimizer.explain())
     return model.evaluate(test_x, test_y, verbose=0)[1], model.optimizer.stats()
 

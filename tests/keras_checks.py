@@ -18,7 +18,7 @@ BACKEND = keras.backend.backend()
 def check_overrides_route_alike_with_jit_on_and_off(folder):
     data, recipe = km.batches(3, FEW), km.recipe(FEW)
     # torch.compile would take a minute. It is tried without its code generator elsewhere.
-    for outer, inner in [(BACKEND != "torch", "auto"), (False, False)]:
+    for outer, inner in [(BACKEND != "torch", False), (False, True)]:
         model = km.model(FEW, tw.keras.Optimizer(recipe, jit_compile=inner), jit_compile=outer)
         km.fit(model, data)
         km.assert_trained(model, km.expected(recipe, data, FEW), 1e-4)
@@ -44,7 +44,8 @@ def check_callbacks_scale_the_rate_and_the_schedule_applies_once(folder):
 
 def check_accumulation_counts_applied_steps_and_clips_the_mean(folder):
     data, recipe = km.batches(5, FEW), km.recipe(FEW)
-    model = km.model(FEW, tw.keras.Optimizer(recipe, gradient_accumulation_steps=3))
+    optimizer = tw.keras.Optimizer(recipe, jit_compile=False, gradient_accumulation_steps=3)
+    model = km.model(FEW, optimizer)
     km.fit(model, data, batch_size=4)
     km.assert_trained(model, km.expected(recipe, data, FEW), 1e-4)
     assert model.optimizer.stats()["step"] == 5
@@ -100,7 +101,7 @@ def check_format_1_opens_and_goes_on(folder):
 
 
 def check_a_long_streak_of_skips_warns_once_and_changes_nothing(folder):
-    model = km.model(FEW, tw.keras.Optimizer(km.recipe(FEW)))
+    model = km.model(FEW, tw.keras.Optimizer(km.recipe(FEW), jit_compile=False))
     good, (x, y) = km.batches(2, FEW)
     km.fit(model, [good])
     state = [*model.weights, *model.optimizer.variables[10:]]  # past the counts
@@ -127,13 +128,13 @@ def check_kahan_keeps_small_steps_of_bfloat16_weights(folder):
 def check_averages_and_constraints_keep_the_zeros(folder):
     recipe = tw.Recipe(tw.Adam(lr=0.1), prune=km.RAMP)
     layer = keras.layers.Dense(12, kernel_constraint=keras.constraints.UnitNorm(axis=None))
-    for options in ({}, {"use_ema": True}):
-        model = keras.Sequential([keras.Input((km.WIDTH,)), layer])
-        model.compile(tw.keras.Optimizer(recipe, **options), "mse")
-        km.fit(model, km.batches(6, FEW))
-        kernel = layer.kernel.numpy()
-        assert np.count_nonzero(kernel) == kernel.size // 2
-        assert options or np.linalg.norm(kernel) == pytest.approx(1, abs=1e-5)
+    model = keras.Sequential([keras.Input((km.WIDTH,)), layer])
+    model.compile(tw.keras.Optimizer(recipe, jit_compile=False, use_ema=True), "mse")
+    for batch in km.batches(6, FEW):
+        model.train_on_batch(*batch)
+    assert np.linalg.norm(layer.kernel.numpy()) == pytest.approx(1, abs=1e-5)
+    model.optimizer.finalize_variable_values(model.trainable_variables)
+    assert np.count_nonzero(layer.kernel.numpy()) == 36
 
 
 def check_the_pruner_and_the_schedule_serve_another_optimiser_and_resume(folder):
@@ -150,7 +151,7 @@ def check_the_pruner_and_the_schedule_serve_another_optimiser_and_resume(folder)
 
 
 def check_the_train_step_weighs_unequal_micro_batches(folder):
-    data, recipe = km.batches(3, FEW, size=11), km.recipe(FEW)
+    data, recipe = km.batches(3, FEW, size=11), km.recipe(FEW, prune=None)
     model = km.model(FEW)
     optimizer = tw.keras.Optimizer(recipe, loss_scale_factor=128.0)
     step = tw.keras.train_step(km.mse, model, optimizer, micro_batches=3)

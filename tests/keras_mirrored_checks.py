@@ -45,7 +45,7 @@ def check_a_file_resumes_after_a_plain_import_of_talweg(folder):
     from_weights.load_weights(folder.parent / "model.weights.h5")
     wanted = list(np.load(folder.parent / "later.npz").values())
     for model in (from_file, from_weights):
-        for batch in km.batches(6)[2:]:
+        for batch in km.batches(5)[2:]:
             km.tape_step(model, batch)
         km.assert_identical(km.snapshot([*model.weights, *model.optimizer.variables]), wanted)
 

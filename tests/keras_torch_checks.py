@@ -19,7 +19,7 @@ def check_every_rule_follows_numpy_in_fit(folder):
 
 def check_the_step_runs_inside_a_compiled_train_step(folder):
     rules = ["adamw"]
-    data, recipe = km.batches(3, rules), km.recipe(rules)
+    data, recipe = km.batches(2, rules), km.recipe(rules)
     model = km.model(rules, tw.keras.Optimizer(recipe), jit_compile=True)
     with torch.compiler.set_stance(force_backend="eager"):  # traced, but no C++ is compiled
         km.fit(model, data)

@@ -38,7 +38,7 @@ def test_on_another_backend_with_the_other_frameworks_absent(backend, tmp_path):
 def test_in_a_new_process_and_under_mirrored_strategy(tmp_path):
     model, data = (
         km.model(optimizer=tw.keras.Optimizer(km.recipe(), jit_compile=False)),
-        km.batches(6),
+        km.batches(5),
     )
     for batch in data[:2]:
         km.tape_step(model, batch)

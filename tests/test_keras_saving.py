@@ -105,6 +105,15 @@ def test_a_file_without_state_warns_only_an_optimiser_that_has_some(tmp_path, re
         trained().load_weights(tmp_path / "model.keras")
 
 
+def test_set_weights_takes_all_or_nothing():
+    source, target = trained(steps=2).optimizer, trained().optimizer
+    with pytest.raises(ValueError, match="arrays for"):
+        target.set_weights(source.variables[:-1])
+    assert target.stats()["step"] == 1
+    target.set_weights(source.variables)
+    km.assert_identical(km.snapshot(target.variables), km.snapshot(source.variables))
+
+
 def test_the_config_holds_every_argument():
     options = {"layouts": {"*kernel": "oi"}, "jit_compile": False, "name": "mine", "use_ema": True}
     optimizer = tw.keras.Optimizer(km.recipe(), gradient_accumulation_steps=3, **options)

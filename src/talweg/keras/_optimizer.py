@@ -54,8 +54,8 @@ class Optimizer(keras.optimizers.Optimizer):
     Args:
         recipe: Its name patterns are matched against the variables' paths.
         layouts: The axes of the weights that are not (..., in, out), by pattern: {"*/w": "oi"}.
-        jit_compile: Whether the step is compiled by itself, even if the model is not. On TensorFlow,
-            "auto" keeps Shampoo and SOAP out of XLA, whose decompositions are slow on a CPU.
+        jit_compile: Whether the step is compiled by itself, even if the model is not. On
+            TensorFlow, "auto" keeps Shampoo and SOAP out of XLA, whose `eigh` is slow on a CPU.
         **options: These, as in any Keras optimiser: `name`, `gradient_accumulation_steps`,
             `loss_scale_factor`, `use_ema`, `ema_momentum` and `ema_overwrite_frequency`.
     """
@@ -292,6 +292,11 @@ class Optimizer(keras.optimizers.Optimizer):
                 saved.check(Plan.make(self.recipe, saved.described()), options)
             _restore(self.variables, saved.arrays[:HEAD])
             self._pending = saved
+
+    def set_weights(self, weights: Sequence[np.ndarray]) -> None:
+        """Take one array for each variable, or none of them."""
+        self._built_run()
+        _restore(self.variables, [keras.ops.convert_to_numpy(x) for x in weights])
 
     def _stateful_options(self) -> dict[str, Any]:
         return {key: getattr(self, key) for key in ("gradient_accumulation_steps", "use_ema")}
