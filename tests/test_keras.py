@@ -155,6 +155,16 @@ def test_a_wide_layer_with_gradients_of_rank_one_and_then_zero_stays_finite(name
     assert 0 < np.abs(weight.numpy()).max() < 1
 
 
+@pytest.mark.parametrize("name", ["shampoo", "soap"])
+def test_statistics_that_overflow_are_counted_as_failures_and_warn_once(name):
+    weight, optimizer = tf.Variable(tf.eye(3)), plain(type(RULES[name])(refresh_every=1))
+    with pytest.warns(RuntimeWarning, match="failed in 10 refreshes in a row") as caught:
+        for _ in range(12):
+            optimizer.apply([tf.fill((3, 3), 1e25)], [weight])
+    assert len(caught) == 1
+    assert optimizer.stats()["root_failures"] >= 11
+
+
 def test_odd_shapes_and_missing_gradients_leave_the_others_alone():
     shapes = [(6, 6), (), (1,), (0,), (0, 4), (1, 1), (6, 6)]
     rng = np.random.default_rng(0)

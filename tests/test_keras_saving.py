@@ -105,6 +105,14 @@ def test_a_file_without_state_warns_only_an_optimiser_that_has_some(tmp_path, re
         trained().load_weights(tmp_path / "model.keras")
 
 
+@pytest.mark.parametrize(("lr", "expected"), [(0.5, 0.125), (2.0, 0.5), (0.0, 0.0)])
+def test_a_recipe_with_another_rate_keeps_it_times_what_was_done_to_the_old_one(lr, expected):
+    source, target = trained(tw.Adam(lr=0.5)), trained(tw.Adam(lr=lr))
+    source.optimizer.learning_rate = 0.125
+    target.optimizer.load_own_variables(stored(source))
+    assert float(target.optimizer.learning_rate) == expected
+
+
 def test_set_weights_takes_all_or_nothing():
     source, target = trained(steps=2).optimizer, trained().optimizer
     with pytest.raises(ValueError, match="arrays for"):

@@ -140,8 +140,8 @@ class Optimizer(keras.optimizers.Optimizer):
         trained = list({self._var_key(v): v for v in variables if is_trained(v)}.values())
         plan = Plan.make(self.recipe, describe_all(trained, dict(self._layouts)))
         memory.check_fits(plan.entries, backend.capacity())
-        pending = self._take_pending(plan)
         with backend.building(self, variables):
+            pending = self._take_pending(plan)
             self._allocate(plan, trained)
             super().build(variables)
         if pending is not None:
@@ -272,11 +272,11 @@ class Optimizer(keras.optimizers.Optimizer):
             self._pending.with_head(arrays).write(store)
         else:
             plan = None if self._run is None else self._run.plan
-            Saved.of(arrays, plan, self._stateful_options()).write(store)
+            Saved.of(arrays, plan, self._stateful_options(), self._first_rate).write(store)
 
     def load_own_variables(self, store: Any) -> None:
         """Take all of the saved state or none of it. Before `build`, it is kept until then."""
-        saved, options = Saved.read(store), self._stateful_options()
+        saved, options = Saved.read(store, self._first_rate), self._stateful_options()
         if saved is None or not saved.parameters:
             if self.stats()["step"]:
                 warnings.warn(

@@ -28,26 +28,35 @@ _MANIFEST = "talweg"
 class Saved:
     """An optimiser's `arrays`: the head, one for each of the `keys` of its state, then Keras' own.
 
-    `options` are the arguments that decide which arrays Keras adds.
+    `options` are the arguments that decide which arrays Keras adds. `first_rate` is what the
+    learning rate began as.
     """
 
     arrays: Sequence[np.ndarray]
     keys: Sequence[str]
     parameters: Sequence[Mapping[str, Any]]
     options: Mapping[str, Any]
+    first_rate: float
 
     @classmethod
     def of(
-        cls, arrays: Sequence[np.ndarray], plan: Plan | None, options: Mapping[str, Any]
+        cls,
+        arrays: Sequence[np.ndarray],
+        plan: Plan | None,
+        options: Mapping[str, Any],
+        rate: float,
     ) -> Self:
         if plan is None:
-            return cls(arrays, [], [], options)
+            return cls(arrays, [], [], options, rate)
         keys = list(blank_state(plan, "float32").named())
-        return cls(arrays, keys, [_record(entry) for entry in plan.entries], options)
+        return cls(arrays, keys, [_record(entry) for entry in plan.entries], options, rate)
 
     @classmethod
-    def read(cls, store: Any) -> Self | None:
-        """None if the store is empty, or that of another optimiser that has taken no step."""
+    def read(cls, store: Any, first_rate: float) -> Self | None:
+        """None if the store is empty, or that of another optimiser that has taken no step.
+
+        If the rule's rate is not the saved one, only what was done to it carries over, as a factor.
+        """
         present = set(store.keys())
         if _MANIFEST not in present:
             if "0" in present and store["0"] != 0:  # the iterations of any Keras optimiser
@@ -66,7 +75,11 @@ class Saved:
         if missing := [key for key in wanted if key not in present]:
             raise ValueError(f"the saved state is damaged: it lacks array {missing[0]}")
         arrays = [np.asarray(store[key]) for key in wanted]
-        return cls(arrays, manifest["keys"], manifest["parameters"], manifest["options"])
+        if (then := manifest["first_rate"]) != first_rate:
+            arrays[1] = np.array(first_rate * (float(arrays[1]) / then if then else 1))
+        return cls(
+            arrays, manifest["keys"], manifest["parameters"], manifest["options"], first_rate
+        )
 
     def write(self, store: Any) -> None:
         manifest = {**vars(self), "arrays": len(self.arrays), "version": FORMAT_VERSION}

@@ -123,7 +123,7 @@ class _Bound:
     def __init__(self, plan: Plan, params: list[Array], state: RunState, fused: bool) -> None:
         self.plan, self.params = plan, params
         slots = [state.of(bucket) for bucket in plan.buckets]
-        self.masks = [state.masks.get(entry.name) for entry in plan.entries]
+        self.masks: list[Array] = [state.masks.get(entry.name) for entry in plan.entries]
         self.carries = [state.carries.get(entry.name) for entry in plan.entries]
         for bucket, table in zip(plan.buckets, slots, strict=True):
             _lay_out(params[bucket.members[0].entry], [] if bucket.first.view else table.values())

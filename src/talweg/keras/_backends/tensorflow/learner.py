@@ -18,7 +18,6 @@ from talweg.ops.tensorflow import xp
 class Learner(_learner.Learner):
     xp = xp
     add = staticmethod(slices.add)
-    all_sum = staticmethod(all_sum)
 
     @tf.autograph.experimental.do_not_convert
     def __call__(self, batch: Batch) -> tuple[Array, Array]:
@@ -66,6 +65,9 @@ class Learner(_learner.Learner):
     def after(self, earlier: Measured, batch: Batch) -> Batch:
         with tf.control_dependencies(tf.nest.flatten(earlier, expand_composites=True)):
             return keras.tree.map_structure(lambda x: x if x is None else tf.identity(x), batch)
+
+    def all_sum(self, sums: Measured) -> Measured:
+        return all_sum(sums)
 
     def times(self, x: Array, factor: Array) -> Array:
         if slices.is_sparse(x):
