@@ -9,6 +9,7 @@ from talweg.rules.sgd import SGD
 from talweg.rules.shampoo import Shampoo
 from talweg.rules.sign import AddSign, PowerSign
 from talweg.rules.soap import SOAP
+from talweg.schedules.base import Beta, Rate
 
 __all__ = [
     "QHM",
@@ -18,9 +19,11 @@ __all__ = [
     "Adam",
     "AdamW",
     "AddSign",
+    "Beta",
     "Muon",
     "PowerSign",
     "QHAdam",
+    "Rate",
     "Rule",
     "Scalars",
     "Shampoo",
