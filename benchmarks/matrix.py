@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import pytorch_optimizer
 import torch
-from pytorch_optimizer.optimizer.shampoo_utils import LayerWiseGrafting
+from pytorch_optimizer.optimizer.utils.graft import LayerWiseGrafting
 from torch.utils.flop_counter import FlopCounterMode
 
 import talweg as tw

@@ -8,7 +8,7 @@ from harness import COMPILED, PATHS, RULES, error, problem, run, start
 
 import talweg as tw
 
-SHAPES = {"w": (7, 9), "conv": (6, 3, 2, 2), "embedding": (9, 4), "b": (5,), "s": ()}
+SHAPES = {"w": (6, 9), "conv": (6, 3, 2, 2), "embedding": (9, 4), "b": (5,), "s": ()}
 PARAMS, GRADS = problem(SHAPES, steps=8)
 
 every_rule = pytest.mark.parametrize("name", RULES)

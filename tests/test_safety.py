@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from harness import COMPILED, RULES, error, problem, run, start
+from harness import RULES, error, problem, run, start
 from torch_helpers import (
     Tied,
     assert_identical,
@@ -124,7 +124,7 @@ def test_a_long_streak_of_skips_warns_once():
     assert len(caught) == 1
 
 
-@pytest.mark.parametrize("path", COMPILED)
+@pytest.mark.parametrize("path", ["torch-fused", "jax-jit", "keras-eager"])
 @pytest.mark.parametrize("rule", [tw.Shampoo(block_size=1024), tw.SOAP(block_size=1024), tw.Muon()])
 def test_a_wide_layer_with_rank_one_and_then_zero_gradients_stays_finite(rule, path):
     rng = np.random.default_rng(0)

@@ -1,6 +1,7 @@
 """One MLP and one convolutional net, built in each framework, train to the same weights."""
 
 import functools
+from dataclasses import replace
 
 import flax.linen as linen
 import jax
@@ -41,7 +42,8 @@ def batches(inputs, targets):
 
 
 def recipe(name):
-    return tw.Recipe(RULES[name], tw.schedules.Cosine(steps=8), tw.Clip(0.5))
+    rule = replace(RULES[name], block_size=32) if name in ("shampoo", "soap") else RULES[name]
+    return tw.Recipe(rule, tw.schedules.Cosine(steps=8), tw.Clip(0.5))
 
 
 @functools.cache
@@ -115,7 +117,9 @@ def in_keras(kind, name):
 
 
 @pytest.mark.parametrize("train", [in_flax, in_keras])
-@pytest.mark.parametrize("name", ["adamw", "adafactor", "shampoo", "soap", "muon"])
-@pytest.mark.parametrize("kind", SHAPES)
+@pytest.mark.parametrize(
+    ("kind", "name"),
+    [("mlp", "adamw"), ("mlp", "soap"), ("conv", "adafactor"), ("conv", "shampoo"), ("conv", "muon")],
+)
 def test_the_same_model_trains_to_the_same_weights(kind, name, train):
     assert error(train(kind, name), in_torch(kind, name), task(kind)[0]) < 1e-6

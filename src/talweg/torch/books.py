@@ -1,7 +1,7 @@
 """Keeps the tally without waiting for the device."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -16,7 +16,7 @@ class _Pending(NamedTuple):
     counts: np.ndarray
     present: list[int]
     lr: float
-    readings: list[Tensor | float]
+    readings: list[Any]
     arrivals: list[torch.Event]
 
 
@@ -40,15 +40,19 @@ class Books:
         failures: Tensor | float,
     ) -> None:
         """Book a step of the entries that are `present`."""
-        counts[present if len(present) < len(counts) else ...] += 1
-        readings = [math.nan if norm is None else norm, refreshes, failures]
-        remote = {x.device for x in readings if isinstance(x, Tensor)}
-        readings = [
-            x.to("cpu", non_blocking=True) if isinstance(x, Tensor) else x for x in readings
-        ]
-        arrivals = [_mark(device) for device in remote if device.type != "cpu"]
+        if len(present) == len(counts):
+            counts += 1
+        else:
+            counts[present] += 1
+        readings: list[Any] = [math.nan if norm is None else norm, refreshes, failures]
+        if Tensor not in map(type, readings):
+            self._book(counts, present, lr, *readings)
+            return
+        devices = {x.device for x in readings if type(x) is Tensor}
+        readings = [x.to("cpu", non_blocking=True) if type(x) is Tensor else x for x in readings]
+        arrivals = [_mark(device) for device in devices if device.type != "cpu"]
         self._pending = _Pending(counts, present, lr, readings, arrivals)
-        if all(map(kernels.on_host, remote)):
+        if all(map(kernels.on_host, devices)):
             self.settle()
 
     def settle(self) -> Tally:
@@ -57,16 +61,20 @@ class Books:
             counts, present, lr, readings, arrivals = self._pending
             for arrival in arrivals:
                 arrival.synchronize()
-            norm, refreshes, failures = (
-                x.tolist() if isinstance(x, Tensor) else x for x in readings
-            )
-            ok = not self._guarded or math.isfinite(norm)  # type: ignore[arg-type]
-            if not ok:
-                counts[present] -= 1
-            before, self._pending = self._tally, None
-            self._tally = before.after(host, ok, lr, norm, refreshes > 0, int(failures))  # type: ignore[operator, arg-type]
-            self._tally.warn(before)
+            self._pending = None
+            self._book(counts, present, lr, *(x.tolist() if type(x) is Tensor else x for x in readings))
         return self._tally
+
+    def _book(
+        self, counts: np.ndarray, present: list[int], lr: float, *readings: float
+    ) -> None:
+        (norm, refreshes, failures), before = readings, self._tally
+        ok = not self._guarded or math.isfinite(norm)
+        if not ok:
+            counts[present] -= 1
+        self._tally = before.after(host, ok, lr, norm, refreshes > 0, int(failures))
+        if not ok or failures:
+            self._tally.warn(before)
 
 
 def _mark(device: torch.device) -> torch.Event:

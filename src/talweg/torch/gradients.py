@@ -1,7 +1,9 @@
 """Takes in a step's gradients: checks them, lays them out for the kernels, and measures them."""
 
+import operator
 from collections.abc import Sequence
 from contextlib import suppress
+from itertools import repeat
 from typing import Any
 
 import torch
@@ -13,6 +15,7 @@ from talweg.ops.torch import xp
 from talweg.torch import kernels, tensors
 from talweg.torch.kernels.kernel import Grid, Kernel, Line, Operand, Write, pack
 from talweg.torch.kernels.trace import Unfusable
+from talweg.torch.tensors import Column
 
 
 class Gradients:
@@ -27,29 +30,31 @@ class Gradients:
         self._entries, self._params, self._lazy, self._fused = entries, params, lazy, fused
         self.present: list[int] = []
         self.kinds: dict[int, tuple[torch.dtype, bool]] = {}
-        self._usual: object = None
+        self._usual: tensors.Forms | None = None
+        self._nulls: list[int] = []
         self._meters: list[_Meter] | None = None
 
-    def take(self, grads: Sequence[Tensor | None]) -> list[Any]:
+    def take(self, grads: Sequence[Tensor | None]) -> Column:
         """The gradients as the jobs need them. The given ones are never written to."""
-        present = [index for index, grad in enumerate(grads) if grad is not None]
-        given: list[Any] = [grads[index] for index in present]
-        try:
-            seen = present, tensors.forms(given), list(map(bool, tensors.addresses(given)))
-        except RuntimeError:  # a sparse tensor has no address
-            seen = None
-        if seen and seen == self._usual:
-            return list(grads)
-        taken = [grad if grad is None else self._conform(i, grad) for i, grad in enumerate(grads)]
-        self._usual = seen if all(a is b for a, b in zip(taken, grads, strict=True)) else None
+        given: list[Any] = [grad for grad in grads if grad is not None]
+        if self._usual and self._usual.match(given):
+            taken = Column(grads)
+            # Missing, empty and freed gradients are those without an address.
+            nulls = taken.addresses().count(0)
+            if nulls == len(self._nulls) and all(map(self._is_as_before, self._nulls, repeat(taken))):
+                return taken
+        taken = Column(x if x is None else self._conform(i, x) for i, x in enumerate(grads))
+        untouched = all(map(operator.is_, taken, grads)) and all(map(tensors.is_plain, given))
+        self._usual = tensors.Forms(given) if untouched else None
+        self._nulls = [i for i, address in enumerate(taken.addresses()) if not address]
         kinds = {
             i: (grad.dtype, grad.is_sparse) for i, grad in enumerate(taken) if grad is not None
         }
         if kinds != self.kinds:
-            self.present, self.kinds, self._meters = present, kinds, None
+            self.present, self.kinds, self._meters = list(kinds), kinds, None
         return taken
 
-    def sum_of_squares(self, grads: Sequence[Tensor], weights: Sequence[float]) -> Tensor | None:
+    def sum_of_squares(self, grads: Column, weights: Sequence[float]) -> Tensor | None:
         """Σ weight·‖g‖², as a tensor of shape () on the first gradient's device."""
         if self._meters is None:
             alike: dict[object, list[int]] = {}
@@ -62,6 +67,9 @@ class Gradients:
             part = meter.read(grads)
             total = part if total is None else total + part.to(total.device)
         return total
+
+    def _is_as_before(self, index: int, grads: Column) -> bool:
+        return (grads[index] is None) == (index not in self.kinds)
 
     def _conform(self, index: int, grad: Tensor) -> Tensor:
         entry, param = self._entries[index], self._params[index]
@@ -97,7 +105,8 @@ class _Meter:
     def __init__(
         self, indices: list[int], grads: Sequence[Tensor], weights: Sequence[float], fused: bool
     ) -> None:
-        self._indices, self._weight, first = indices, weights[indices[0]], grads[indices[0]]
+        self._indices, self._weight = indices, weights[indices[0]]
+        first = grads[indices[0]]
         dtype, device = xp.dtype(first), first.device
         self._work, self._launcher = getattr(torch, work_dtype(dtype)), None
         if fused and tensors.is_plain(first) and any(grads[i].numel() for i in indices):
@@ -105,13 +114,13 @@ class _Meter:
                 self._launcher = kernels.backend_for(device).build(_squares(dtype), device)
                 self._grid = Grid.flat([grads[index].numel() for index in indices], device)
 
-    def read(self, grads: Sequence[Tensor]) -> Tensor:
-        mine = [grads[index] for index in self._indices]
+    def read(self, grads: Column) -> Tensor:
         if self._launcher:
-            sums = mine[0].new_empty(len(self._grid.tiles), dtype=self._work)
+            sums = grads[self._indices[0]].new_empty(len(self._grid.tiles), dtype=self._work)
+            mine = grads.scattered(self._indices)
             self._launcher(self._grid, pack(self._grid, [], [mine, sums]))()
         else:
-            values = (grad.values() if grad.is_sparse else grad for grad in mine)
+            values = (grads[i].values() if grads[i].is_sparse else grads[i] for i in self._indices)
             sums = torch.stack([x.to(self._work).square().sum() for x in values])
         total = sums.sum(dtype=getattr(torch, xp.widest_float(sums)))
         return total if self._weight == 1 else total * self._weight

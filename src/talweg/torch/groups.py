@@ -33,6 +33,8 @@ class Groups:
         self._seen: list[object] = []
         self._rates: list[float] = []
         self._followed: dict[Route, Rule] = {}
+        self.structure: Hashable = None
+        """Changes whenever the rules may need other state or other kernels."""
 
     def admit(self, table: Mapping[str, Any]) -> tuple[dict[str, Any], Rule]:
         """A new group's table, checked and completed, and its rule."""
@@ -51,6 +53,7 @@ class Groups:
 
     def remove_last(self) -> None:
         del self.rules[-1], self._seen[-1]
+        self.structure = tuple(map(_structure, self.rules))
 
     def copy(self, base_lr: float) -> "Groups":
         other = Groups(self.recipe)
@@ -64,23 +67,15 @@ class Groups:
         rates = [_rate(table["lr"]) for table in tables]
         for index, table in enumerate(tables):
             rule = self.rules[index]
-            settings = {key: _value(table[key]) for key in hints(type(rule)) if key in table}
-            del settings["lr"]
+            keys = (key for key in hints(type(rule)) if key in table and key != "lr")
+            settings = {key: _value(table[key]) for key in keys}
             if settings != self._seen[index]:
                 self.rules[index], self._seen[index] = replace(rule, **settings), settings
                 self._followed.clear()
+                self.structure = tuple(map(_structure, self.rules))
         if rates != self._rates:
             self._rates = rates
             self._followed.clear()
-
-    def structure(self) -> Hashable:
-        """Changes whenever the rules may need other state or other kernels."""
-        return tuple(
-            _shape_of(getattr(rule, key))
-            for rule in self.rules
-            for key in hints(type(rule))
-            if key != "lr"
-        )
 
     def rule(self, route: Route) -> Rule:
         """A route's rule, with its group's settings and rate."""
@@ -111,6 +106,8 @@ def _has_schedule(setting: object) -> bool:
 
 
 def _value(setting: Any) -> Any:
+    if type(setting) is float:
+        return setting
     if isinstance(setting, tuple | list):
         return tuple(map(_value, setting))
     return setting.item() if isinstance(setting, Tensor) else setting
@@ -120,6 +117,10 @@ def _rate(lr: Any) -> float:
     if not 0 <= (rate := float(lr)) < math.inf:
         raise ValueError(f"a parameter group's lr must be finite and at least 0, got {lr}")
     return rate
+
+
+def _structure(rule: Rule) -> Hashable:
+    return tuple(_shape_of(getattr(rule, key)) for key in hints(type(rule)) if key != "lr")
 
 
 def _shape_of(setting: Any) -> Hashable:

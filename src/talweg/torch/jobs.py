@@ -1,7 +1,9 @@
 """Jobs: parameters that take the same update, and are therefore updated together."""
 
+import math
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import torch
@@ -9,17 +11,26 @@ from torch import Tensor
 
 from talweg.engine import phases
 from talweg.engine.plan import Entry, Member
-from talweg.layout import View
+from talweg.layout import Shape, View
 from talweg.ops.torch import xp
-from talweg.rules.base import Preconditioner, State
+from talweg.rules.base import Preconditioner, Scalars, State
 from talweg.torch import kernels
+from talweg.torch.kernels import threads
 from talweg.torch.kernels.kernel import Grid
 from talweg.torch.kernels.program import Commit, Program
 from talweg.torch.kernels.trace import Unfusable
-from talweg.torch.update import Setting, compile_update, update
+from talweg.torch.tensors import Column
+from talweg.torch.update import WEIGHT_KEYS, Setting, compile_update, update
 
-Weights = Mapping[str, Sequence[Any]]
-"""Under each of `WEIGHT_KEYS`, a tensor or None for each entry of the plan."""
+Weights = Mapping[str, Column]
+"""A column for each of `WEIGHT_KEYS`."""
+
+_WORTH_THREADS = 8192  # weights in a stack
+
+
+def columns(grads: Column, *others: Sequence[Any]) -> Weights:
+    """The weights, from their columns in the order of `WEIGHT_KEYS`."""
+    return dict(zip(WEIGHT_KEYS, (grads, *map(Column, others)), strict=True))
 
 
 class Staged(NamedTuple):
@@ -45,25 +56,27 @@ class Job:
         raise NotImplementedError
 
     def path(self, setting: Setting) -> str:
-        program, _ = self._program(setting)
+        program = self._program(setting)
         if isinstance(program, str):
             return f"eager: {program}"
         return f"fused: {kernels.backend_for(self.device).NAME}"
 
-    def _program(self, setting: Setting) -> tuple[Program | str, dict[Hashable, Any]]:
-        """The program or the reason why there is none, and the numbers that it takes."""
+    def _program(self, setting: Setting) -> Program | str:
+        """The program, or the reason why there is none."""
         if self.obstacle:
-            return self.obstacle, {}
-        fixed, numbers = setting.flatten()
-        if fixed not in self.programs:
+            return self.obstacle
+        if (form := setting.form()) not in self.programs:
             try:
-                self.programs[fixed] = self._compile(setting)
+                self.programs[form] = self._compile(setting)
             except Unfusable as reason:
-                self.programs[fixed] = str(reason)
-        return self.programs[fixed], numbers
+                self.programs[form] = str(reason)
+        return self.programs[form]
 
     def _compile(self, setting: Setting) -> Program:
         raise NotImplementedError
+
+    def _scattered(self, weights: Weights) -> dict[Hashable, Any]:
+        return {key: weights[key].scattered(self.indices) for key in self.types}
 
     def _update(self, setting: Setting, arrays: State) -> State:
         return update(xp, setting, arrays, self.first.dtype, self.types["param"])
@@ -77,15 +90,19 @@ class ElementwiseJob(Job):
     grid: Grid | None = None
 
     def stage(self, weights: Weights, setting: Setting) -> Iterator[Staged]:
-        arrays: dict[Any, Any] = {k: [weights[k][i] for i in self.indices] for k in self.types}
-        arrays |= self.slots
-        program, numbers = self._program(setting)
+        program = self._program(setting)
         if isinstance(program, str):
+            arrays = {k: [weights[k][i] for i in self.indices] for k in self.types} | self.slots
             for row in zip(*arrays.values(), strict=True):
                 yield self._eager(dict(zip(arrays, row, strict=True)), setting)
-        else:
-            self.grid = self.grid or Grid.flat([x.numel() for x in arrays["param"]], self.device)
-            yield Staged(program.stage(self.grid, arrays | numbers))
+            return
+        if self.grid is None:
+            self.grid = Grid.flat([weights["param"][i].numel() for i in self.indices], self.device)
+        yield Staged(program.stage(self.grid, self._scattered(weights) | self._state, setting.number))
+
+    @cached_property
+    def _state(self) -> dict[Hashable, Any]:
+        return {key: Column(x).scattered(range(len(x))) for key, x in self.slots.items()}
 
     def _compile(self, setting: Setting) -> Program:
         types = self.types | dict.fromkeys(self.slots, self.first.dtype)
@@ -116,7 +133,7 @@ class StackedJob(Job):
     grid: Grid | None = None
 
     @property
-    def shape(self) -> tuple[int, ...]:
+    def shape(self) -> Shape:
         blocks = self.members[-1].blocks.stop - self.members[0].blocks.start
         return (blocks, *self.views[0].stacks[self.members[0].stack][1:])
 
@@ -126,12 +143,11 @@ class StackedJob(Job):
             # The update works on the refreshed slots, which are copied in after it.
             fresh, failures = self._refresh(weights, setting)
             state, setting = state | fresh, setting._replace(observed=True)
-        program, numbers = self._program(setting)
+        program = self._program(setting)
         if isinstance(program, str):
             yield self._eager(weights, state, setting)
         else:
-            arrays: dict[Any, Any] = {k: [weights[k][i] for i in self.indices] for k in self.types}
-            yield Staged(program.stage(self._grid(), arrays | state | numbers))
+            yield Staged(program.stage(self._grid(), self._scattered(weights) | state, setting.number))
         if setting.observed:
             yield Staged(
                 lambda: [self.slots[key].copy_(x) for key, x in fresh.items()], 0, failures
@@ -166,7 +182,7 @@ class StackedJob(Job):
         if type(rule).observe is not Preconditioner.observe:
             grad = verdict.clip(xp, self._stack(weights["grad"]), self.first.dtype)
             new = phases.observe(xp, rule, grad, self.slots, c)
-        refreshed, failed = rule.refresh(xp, self.slots | new, c)
+        refreshed, failed = _refresh_in_parts(rule, self.slots | new, c, self.shape)
         fresh = {}
         for key, x in (new | refreshed).items():
             x = verdict.keep(xp, xp.astype(x, self.first.dtype), self.slots[key])
@@ -186,6 +202,19 @@ class StackedJob(Job):
                 _write(blocks, key, part.view(blocks.shape))
 
         return _staged(arrays, new, write)
+
+
+def _refresh_in_parts(
+    rule: Preconditioner, state: State, c: Scalars, shape: Shape
+) -> tuple[State, Tensor]:
+    """On a CPU, a decomposition hardly gains from threads, so each takes some of the blocks."""
+    count = threads.spare() if all(x.is_cpu for x in state.values()) else 1
+    if count == 1 or shape[0] <= max(count // 2, 1) or math.prod(shape) < _WORTH_THREADS:
+        return rule.refresh(xp, state, c)
+    pieces = [x.tensor_split(min(count, shape[0])) for x in state.values()]
+    parts = [dict(zip(state, part, strict=True)) for part in zip(*pieces, strict=True)]
+    news, failed = zip(*threads.each([partial(rule.refresh, xp, x, c) for x in parts]), strict=True)
+    return {key: torch.cat([new[key] for new in news]) for key in news[0]}, torch.cat(failed)
 
 
 def _write(old: Tensor, key: str, new: Tensor) -> None:

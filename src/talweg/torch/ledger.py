@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -51,13 +52,15 @@ class Ledger:
                 self.carries[index] = self._like_param(index, "carry", entry.dtype, 0, unsharded)
         del self._found
         self._shown = [x for table in self.tables for x in table.values()]
-        self._addresses = tensors.addresses(self._shown)
+        kept = (x for table in self.tables for key, x in table.items() if key != "step")
+        self._watched = [shards.local(x, x) for x in kept]
+        self._addresses = tensors.addresses(self._watched)
 
     def is_shown_in(self, state: Mapping[Tensor, Found]) -> bool:
         """Whether `optimizer.state` still holds these very tensors, where they were."""
-        now = [x for table in state.values() for x in table.values()]
+        now = list(chain.from_iterable(map(dict.values, state.values())))  # type: ignore[arg-type]
         same = len(now) == len(self._shown) and all(map(operator.is_, now, self._shown))
-        return same and tensors.addresses(now) == self._addresses
+        return same and tensors.addresses(self._watched) == self._addresses
 
     def _bucket(self, bucket: Bucket) -> State:
         dtype = bucket.first.dtype

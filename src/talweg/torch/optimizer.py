@@ -7,7 +7,8 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, distributed, nn
+from torch import Tensor, nn
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 from talweg.engine import report
 from talweg.engine.parameters import Parameter
@@ -21,7 +22,7 @@ from talweg.torch.groups import Groups, plain_settings
 from talweg.torch.ledger import Found
 from talweg.torch.roster import Roster
 from talweg.torch.run import MAIN, Run
-from talweg.torch.team import Team, find_ddp
+from talweg.torch.team import Team, find_ddp, world_size
 
 
 class Optimizer(torch.optim.Optimizer):
@@ -67,20 +68,27 @@ class Optimizer(torch.optim.Optimizer):
         """The recipe as it was given. `param_groups` has the settings that are now in force."""
         return self._groups.recipe
 
-    @torch.compiler.disable
     def step(self, closure: Callable[[], Any] | None = None) -> Any:  # type: ignore[override]
         """Clip, guard, update and prune. If it raises, nothing has changed."""
-        with torch.enable_grad():
-            loss = None if closure is None else closure()
+        if not _is_watched(self):
+            return self._step(closure)
+        return self._watched_step() if closure is None else self._watched_step(closure)
+
+    step.hooked = True  # type: ignore[attr-defined]  # or torch would wrap it in any case
+
+    def _step(self, closure: Callable[[], Any] | None = None) -> Any:
+        loss = None if closure is None else torch.enable_grad()(closure)()
         request, self._request = self._request, None
         if request is None:
             self._check_plain_step()
-        with torch.no_grad():
+        with torch.set_grad_enabled(False):
             run = self._prepare()
             norm = run.step(self._books, request is not None, request and request.clipped_norm)
         if request:
             request.norm = norm
         return loss
+
+    _watched_step = torch.compiler.disable(torch.optim.Optimizer.profile_hook_step(_step))
 
     def stats(self) -> dict[str, Any]:
         """`step`, `lr`, `grad_norm`, `skipped` and `root_failures`, and the sparsity if any."""
@@ -173,8 +181,8 @@ class Optimizer(torch.optim.Optimizer):
             roster, run = Roster(self.recipe, self.param_groups, known, self._layouts), None
         if (
             run is None
-            or self._structure != self._groups.structure()
-            or any(param.grad is not None for param in self._frozen)
+            or self._structure != self._groups.structure
+            or (self._frozen and any(param.grad is not None for param in self._frozen))
             or not run.suits(self.state)
         ):
             if self._run:
@@ -200,7 +208,7 @@ class Optimizer(torch.optim.Optimizer):
                 copy=copy,
             )
         self._groups, self._roster, self._run, self._positions = groups, roster, run, positions
-        self._structure = groups.structure()
+        self._structure = groups.structure
         self._known = roster.handed_to(self.param_groups)
         self.state = defaultdict(dict, zip(params, map(dict, run.ledger.tables), strict=True))
         self._frozen = [param for param in roster.params if param not in self.state]
@@ -218,8 +226,7 @@ class Optimizer(torch.optim.Optimizer):
 
     def _check_plain_step(self) -> None:
         recipe = self.recipe
-        several = distributed.is_available() and distributed.is_initialized()
-        if recipe.clip and recipe.clip.per_replica and several and distributed.get_world_size() > 1:
+        if recipe.clip and recipe.clip.per_replica and world_size() > 1:
             raise ValueError(
                 "Clip(per_replica=True) needs each replica's own gradient, but an optimiser is "
                 "given their average. Use talweg.torch.train_step, or clip after the average"
@@ -233,6 +240,18 @@ class Optimizer(torch.optim.Optimizer):
                     "it again; keep only one of them, unless that is meant",
                     stacklevel=2,
                 )
+
+
+def _is_watched(optimizer: torch.optim.Optimizer) -> bool:
+    """Whether a step needs torch's wrappers, which cost a small model a tenth of its step."""
+    return bool(
+        torch.compiler.is_compiling()
+        or optimizer._optimizer_step_pre_hooks
+        or optimizer._optimizer_step_post_hooks
+        or _global_optimizer_pre_hooks
+        or _global_optimizer_post_hooks
+        or torch.autograd._profiler_enabled()
+    )
 
 
 class Request:

@@ -1,5 +1,6 @@
 """Who is in an optimiser's groups, and which rule each of them takes."""
 
+import functools
 import operator
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -65,7 +66,7 @@ class Roster:
 
 
 def _members(tables: Tables) -> list[Tensor]:
-    return [param for table in tables for param in table["params"]]
+    return functools.reduce(operator.iadd, [table["params"] for table in tables], [])
 
 
 def _distinct(described: Sequence[Parameter]) -> list[Parameter]:

@@ -2,10 +2,8 @@
 
 import functools
 import math
-import signal
-import threading
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+import operator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -23,15 +21,18 @@ from talweg.torch.books import Books
 from talweg.torch.division import Division, Parcel
 from talweg.torch.gradients import Gradients
 from talweg.torch.groups import Groups
-from talweg.torch.jobs import Staged, Weights
+from talweg.torch.interrupts import Uninterrupted
+from talweg.torch.jobs import Staged, Weights, columns
 from talweg.torch.ledger import Found, Ledger
 from talweg.torch.masking import count_kept, renew_masks
 from talweg.torch.stepper import Settings, Stepper
 from talweg.torch.team import Team
+from talweg.torch.tensors import Column
 from talweg.torch.update import Setting
 
 MAIN = Route(group=0, override=None, companion=False)
 
+_GRAD = operator.attrgetter("grad")
 _STAGE_BYTES = 2**30  # of the eager path's results, which wait until all of them are computed
 
 
@@ -58,21 +59,22 @@ class Run:
         self.ledger = Ledger(self.plan, params, found, copy=copy, whole=self.owners)
         self._stepper = Stepper(self.plan, self.ledger.slots, fused)
         self._locals = self._local(params)
-        self._forms = tensors.forms(self._locals)
+        self._forms = tensors.Forms(self._locals)
         self._gradients = Gradients(entries, self._locals, self._recipe.lazy, fused)
         self._kept = count_kept(self.ledger.masks, self.division)
 
     def suits(self, state: Mapping[Tensor, Found]) -> bool:
         """Whether the parameters still have their forms, and the state is still this run's."""
-        self._locals[:] = self._local(self.params)
-        return tensors.forms(self._locals) == self._forms and self.ledger.is_shown_in(state)
+        if self.division:
+            self._locals[:] = self._local(self.params)
+        return self._forms.match(self._locals) and self.ledger.is_shown_in(state)
 
     def step(self, books: Books, measure: bool, clipped_norm: Tensor | None) -> Any:
         """Apply the parameters' gradients, and return their norm if it was measured.
 
         `clipped_norm` stands in for that of gradients that have been clipped already.
         """
-        grads = self._gradients.take(self._local([param.grad for param in self.params]))
+        grads = self._gradients.take(self._local(map(_GRAD, self.params)))
         present, counts, step = self._gradients.present, self.ledger.counts, books.settle().step
         if not present and not self.division:
             return None
@@ -86,10 +88,11 @@ class Run:
             weights, counts, self._settings(step, verdict), self._gradients.kinds
         )
         staged, failures = _hold(parts)
-        with _uninterrupted():
+        changed = self.params if len(present) == len(grads) else [self.params[i] for i in present]
+        with Uninterrupted():
             for part in staged:
                 part.commit()
-            torch.autograd.graph.increment_version([self.params[index] for index in present])
+            torch.autograd.graph.increment_version(changed)
             self._share(weights["param"])
             book(*self._refreshes(failures))
             prune = self._recipe.prune
@@ -108,10 +111,9 @@ class Run:
         for index, (_, is_sparse) in self._gradients.kinds.items():
             if is_sparse:
                 grads[index] = params[index].new_zeros(1).to_sparse()
-        columns = {"grad": grads, "param": params, "mask": self.ledger.masks}
         factor = 1.0 if self._recipe.clip else None
         settings = self._settings(step, Verdict(factor))
-        paths = self._stepper.paths(columns | {"carry": self.ledger.carries}, settings)
+        paths = self._stepper.paths(columns(Column(grads), params, self.ledger.masks, self.ledger.carries), settings)
         for index, owner in self.owners.items():
             paths[index] = f"{paths.get(index, 'elsewhere')}, on rank {owner}"
         return [paths.get(index, "none: it is empty") for index in range(len(params))]
@@ -134,14 +136,14 @@ class Run:
         mine = index in self.owners and index not in self.plan.elsewhere
         return mine and shards.is_sharded(self.params[index])
 
-    def _local(self, arrays: Sequence[Any]) -> list[Any]:
+    def _local(self, arrays: Iterable[Any]) -> list[Any]:
         found = list(arrays)
         for index in self.division.sharded if self.division else ():
             if found[index] is not None:
                 found[index] = shards.local(found[index], self.params[index])
         return found
 
-    def _judge(self, grads: Sequence[Tensor], measure: bool, norm: Any) -> tuple[Any, Verdict]:
+    def _judge(self, grads: Column, measure: bool, norm: Any) -> tuple[Any, Verdict]:
         """The norm, and the verdict: Python values on the CPU, and tensors on an accelerator."""
         clip, guarded = self._recipe.clip if norm is None else None, self._recipe.guarded
         if norm is None and (clip or guarded or measure):
@@ -159,25 +161,29 @@ class Run:
         return norm, Verdict(clip and clip.factor(xp, norm), norm.isfinite() if guarded else None)
 
     def _settings(self, step: int, verdict: Verdict) -> Settings:
-        @functools.cache
-        def setting(route: Route, count: int, device: torch.device) -> Setting:
-            rule = self._groups.rule(route)
-            c = phases.scalars(host, rule, self._groups.rate(route, step), count)
-            there = (x.to(device) if isinstance(x, Tensor) else x for x in verdict)
-            return Setting(rule, c, Verdict(*there))
+        known: dict[object, Setting] = {}
 
-        entries, counts = self.plan.entries, self.ledger.counts
-        return lambda i: setting(entries[i].route, int(counts[i]), self._locals[i].device)
+        def setting(index: int) -> Setting:
+            route, count = self.plan.entries[index].route, int(self.ledger.counts[index])
+            device = self._locals[index].device
+            if (key := (route, count, device)) not in known:
+                rule = self._groups.rule(route)
+                c = phases.scalars(host, rule, self._groups.rate(route, step), count)
+                there = [x.to(device) if type(x) is Tensor else x for x in verdict]
+                known[key] = Setting(rule, c, Verdict(*there))
+            return known[key]
 
-    def _weights(self, grads: list[Any]) -> Weights:
+        return setting
+
+    def _weights(self, grads: Column) -> Weights:
         """What the jobs work on: local tensors, and whole ones where this rank is the owner."""
-        weights = {"grad": grads, "param": self._locals, "mask": self.ledger.masks}
+        weights = columns(grads, self._locals, self.ledger.masks, self.ledger.carries)
         if self.division and (wanted := [i for i in self.owners if i in self.division.sharded]):
             parcels, places = [], []
-            weights = {key: list(column) for key, column in weights.items()}
+            weights = {key: Column(column) for key, column in weights.items()}
             for index in wanted:
-                for key, column in weights.items():
-                    if (part := column[index]) is not None:
+                for key in ("grad", "param", "mask"):
+                    if (part := (column := weights[key])[index]) is not None:
                         places.append((column, index, len(parcels)))
                     elif key == "grad":  # the others must not wait in vain
                         part = torch.zeros_like(self._locals[index])
@@ -187,7 +193,7 @@ class Run:
             wholes = self.division.collect(parcels)
             for column, index, position in places:
                 column[index] = wholes[position]
-        return weights | {"carry": self.ledger.carries}
+        return weights
 
     def _share(self, params: Sequence[Tensor]) -> None:
         if self.division:
@@ -218,20 +224,3 @@ def _hold(parts: Iterator[Staged]) -> tuple[list[Staged], list[Tensor]]:
                 each.commit()
             staged, held = [], 0
     return staged, failures
-
-
-@contextmanager
-def _uninterrupted() -> Iterator[None]:
-    """Hold Ctrl-C back, so that the weights which a handler saves are those of a whole step."""
-    handler = signal.getsignal(signal.SIGINT)
-    if threading.current_thread() is not threading.main_thread() or not callable(handler):
-        yield
-        return
-    caught: list[tuple[Any, ...]] = []
-    signal.signal(signal.SIGINT, lambda *arguments: caught.append(arguments))
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGINT, handler)
-        if caught:
-            handler(*caught[0])

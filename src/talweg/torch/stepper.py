@@ -1,7 +1,7 @@
 """Sorts the parameters of a plan into jobs, and hands each its tensors."""
 
 import itertools
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -12,6 +12,7 @@ from talweg.ops.torch import xp
 from talweg.rules.base import State
 from talweg.torch import tensors
 from talweg.torch.jobs import ElementwiseJob, Job, StackedJob, Staged, Weights
+from talweg.torch.tensors import Column
 from talweg.torch.update import Setting
 
 Settings = Callable[[int], Setting]
@@ -22,7 +23,7 @@ class Stepper:
     """Updates the entries whose `slots` are here: one table for each of the plan's buckets.
 
     The parameters must keep their types, shapes and strides, and the gradients and element-wise
-    slots must be laid out like them. Their addresses may change.
+    slots must be laid out like them. Parameters and gradients may move in memory; slots may not.
     """
 
     def __init__(self, plan: Plan, slots: Sequence[State], fused: bool) -> None:
@@ -38,7 +39,7 @@ class Stepper:
     def stage(
         self, weights: Weights, counts: Sequence[int], settings: Settings, kinds: object
     ) -> Iterator[Staged]:
-        """The update, part by part. `kinds` is a new object whenever other gradients are present."""
+        """The update, part by part. `kinds` is a new object when other gradients are present."""
         self._check_memory(weights["param"])
         if kinds is not self._sorted_for:
             self._jobs, self._sorted_for = list(self._sort(weights, counts)), kinds
@@ -49,18 +50,11 @@ class Stepper:
                 for index, view in zip(job.indices, job.views, strict=True)
                 if not _is_arranged(weights["param"][index], view)
             }
-        arranged = {key: list(x) for key, x in weights.items()} if self._rearranged else {}
-        written = []
-        for (index, view), (key, column) in itertools.product(
-            self._rearranged.items(), arranged.items()
-        ):
-            if column[index] is not None:
-                own = column[index].permute(view.order)
-                column[index] = own.contiguous()
-                written += [(own, column[index])] if key in ("param", "carry") else []
+        weights, copies = _arrange(weights, self._rearranged)
         for job in self._jobs:
-            yield from job.stage(arranged or weights, settings(job.indices[0]))
-        yield Staged(lambda: [own.copy_(copy) for own, copy in written])
+            yield from job.stage(weights, settings(job.indices[0]))
+        if copies:
+            yield Staged(lambda: [own.copy_(copy) for own, copy in copies])
 
     def paths(self, weights: Weights, settings: Settings) -> dict[int, str]:
         """How each entry would be updated, and why."""
@@ -70,11 +64,10 @@ class Stepper:
             paths.update(dict.fromkeys(job.indices, job.path(settings(job.indices[0]))))
         return paths
 
-    def _check_memory(self, params: Sequence[Tensor]) -> None:
-        here = [params[index] for index in self._here]
-        addresses = tensors.addresses(here)
-        if addresses == self._addresses:
+    def _check_memory(self, params: Column) -> None:
+        if (addresses := params.addresses()) == self._addresses:
             return
+        here = [params[index] for index in self._here]
         for index, param in zip(self._here, here, strict=True):
             if not tensors.is_allocated(param):
                 raise ValueError(f"the memory of {self._plan.entries[index].name} has been freed")
@@ -129,6 +122,19 @@ class Stepper:
             "its strides leave gaps": not entry.view and not tensors.is_dense(param),
         }
         return next((reason for reason, holds in obstacles.items() if holds), None)
+
+
+def _arrange(
+    weights: Weights, views: Mapping[int, View]
+) -> tuple[Weights, list[tuple[Tensor, Tensor]]]:
+    """Put these entries in the order of their views. Also gives the copies to write back."""
+    arranged, copies = {key: Column(x) for key, x in weights.items()} if views else weights, []
+    for (index, view), (key, column) in itertools.product(views.items(), arranged.items()):
+        if column[index] is not None:
+            own = column[index].permute(view.order)
+            column[index] = own.contiguous()
+            copies += [(own, column[index])] if key in ("param", "carry") else []
+    return arranged, copies
 
 
 def _is_arranged(param: Tensor, view: View) -> bool:

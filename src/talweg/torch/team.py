@@ -98,6 +98,11 @@ class Team:
         return buffer, list(map(sum, sizes)), places
 
 
+def world_size() -> int:
+    joined = distributed.is_available() and distributed.is_initialized()
+    return distributed.get_world_size() if joined else 1
+
+
 def find_ddp(model: object) -> nn.parallel.DistributedDataParallel | None:
     """The DDP wrapper of a model, which may be compiled."""
     while isinstance(model, nn.Module):

@@ -1,19 +1,62 @@
 """What must be known of a tensor before its address is handed to a kernel."""
 
+from array import array
 from collections.abc import Sequence
-from operator import attrgetter
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch._C._dynamo.guards import TensorGuards
 
-_FORM = attrgetter("dtype", "shape", "device")
+from talweg.torch.kernels.kernel import Scattered
 
 
-def forms(tensors: Sequence[Tensor]) -> tuple[list[Any], list[Any]]:
-    """Everything about the tensors but their addresses and values."""
-    return list(map(_FORM, tensors)), list(map(Tensor.stride, tensors))
+class Forms:
+    """Remembers the types, devices, shapes and strides of tensors.
+
+    Reading those from Python takes longer than the kernel does on a small tensor, so the usual
+    case is settled by the check with which `torch.compile` guards its inputs.
+    """
+
+    def __init__(self, tensors: Sequence[Tensor]) -> None:
+        self._forms, self._guards = list(map(_form, tensors)), _guards(tensors)
+
+    def match(self, tensors: Sequence[Tensor]) -> bool:
+        if len(tensors) == len(self._forms) and self._guards.check(*tensors):
+            return True
+        if list(map(_form, tensors)) != self._forms:
+            return False
+        self._guards = _guards(tensors)  # they also mind `requires_grad`, and torch's modes
+        return True
+
+
+class Column(list[Any]):
+    """A tensor or None for each entry of a plan. Addresses are read once, so it serves one step."""
+
+    _addresses: list[int] | None = None
+
+    def addresses(self) -> list[int]:
+        if self._addresses is None:
+            try:
+                self._addresses = addresses(self)
+            except (TypeError, RuntimeError):  # None, and sparse tensors, have no address
+                self._addresses = [x.data_ptr() if _has_address(x) else 0 for x in self]
+        return self._addresses
+
+    def scattered(self, indices: Sequence[int]) -> Scattered:
+        """These entries, in rising order, as a kernel's operand."""
+        found = self.addresses()
+        picked = found if len(indices) == len(found) else [found[index] for index in indices]
+        return Scattered(array("q", picked), self)
+
+
+def addresses(self) -> np.ndarray:
+        try:
+            return np.fromiter(map(Tensor.data_ptr, self), np.int64, len(self))
+        except (TypeError, RuntimeError):  # None, and sparse tensors, have no address
+            found = [x.data_ptr() if x is not None and is_plain(x) else 0 for x in self]
+            return np.array(found, np.int64)
 
 
 def addresses(tensors: Sequence[Tensor]) -> list[int]:
@@ -53,6 +96,18 @@ def overlapping(tensors: Sequence[Tensor]) -> set[int]:
     order = np.argsort(starts)
     clash = np.flatnonzero(starts[order][1:] < np.maximum.accumulate(ends[order])[:-1])
     return {found[i] for i in order[np.concatenate([clash, clash + 1])]}
+
+
+def _has_address(x: Tensor | None) -> bool:
+    return x is not None and is_plain(x)
+
+
+def _form(x: Tensor) -> object:
+    return x.layout == torch.strided and (type(x), x.dtype, x.device, x.shape, x.stride())
+
+
+def _guards(tensors: Sequence[Tensor]) -> TensorGuards:
+    return TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
 
 
 def _span(x: Tensor) -> int:

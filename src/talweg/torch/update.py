@@ -1,11 +1,12 @@
 """One update of one set of arrays: the function that the eager path calls and the fused traces."""
 
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Hashable, Mapping
+from numbers import Real
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
-from talweg._config import hints
 from talweg.engine import phases
 from talweg.engine.phases import Verdict
 from talweg.layout import Shape
@@ -19,6 +20,8 @@ from talweg.torch.kernels.trace import Trace
 WEIGHT_KEYS = ("grad", "param", "mask", "carry")
 """The arrays that have the parameter's own shape, whatever the rule's view."""
 
+_FLAGS = (bool, np.bool_, str)
+
 
 class Setting(NamedTuple):
     """Everything that an update takes besides the arrays. `observed` skips `Rule.observe`."""
@@ -28,45 +31,33 @@ class Setting(NamedTuple):
     verdict: Verdict
     observed: bool = False
 
-    def flatten(self) -> tuple[Hashable, dict[Hashable, Any]]:
-        """What shapes the computation, and the numbers that a program takes, by their paths."""
-        numbers: dict[Hashable, Any] = {}
-        fixed: list[Hashable] = [self.observed]
-        for path, value in self._leaves():
-            if isinstance(value, float | torch.Tensor):
-                numbers[path] = value
-                fixed.append(type(value) is torch.Tensor)
-            else:
-                fixed.append(value if isinstance(value, bool | str | None) else type(value))
-        return tuple(fixed), numbers
+    def form(self) -> Hashable:
+        """Two settings of one rule with the same form are served by the same program."""
+        values = (self.observed, *vars(self.c).values(), *self.verdict)
+        return tuple([x if isinstance(x, _FLAGS) else type(x) for x in values])
+
+    def number(self, path: Any) -> Any:
+        """The value of an input that `traced` made."""
+        value = getattr(self[path[0]], path[1])
+        return value[path[2]] if path[2:] else value
 
     def traced(self, trace: Trace) -> "Setting":
         """This setting, with an input of the trace in place of each number."""
 
         def swap(value: Any, *path: Hashable) -> Any:
-            if isinstance(value, tuple):
-                return tuple(swap(x, *path, i) for i, x in enumerate(value))
             if isinstance(value, torch.Tensor):
                 return trace.input(path, (), value.dtype == torch.bool)
-            return trace.input(path, None) if isinstance(value, float) else value
+            if isinstance(value, tuple):
+                return tuple(swap(x, *path, i) for i, x in enumerate(value))
+            if isinstance(value, _FLAGS) or not isinstance(value, Real | np.ndarray):
+                return bool(value) if isinstance(value, np.bool_) else value
+            return trace.input(path, None)
 
-        rule, c, verdict = (
-            {key: swap(x, part, key) for key, x in table.items()} for part, table in self._tables()
-        )
-        return Setting(self.rule.with_settings(**rule), Scalars(**c), Verdict(**verdict), self[3])
-
-    def _tables(self) -> Iterator[tuple[str, Mapping[str, Any]]]:
-        yield "rule", {key: getattr(self.rule, key) for key in hints(type(self.rule))}
-        yield "c", {key: _real(x) for key, x in vars(self.c).items()}
-        yield "verdict", self.verdict._asdict()
-
-    def _leaves(self) -> Iterator[tuple[Hashable, Any]]:
-        for part, table in self._tables():
-            for key, value in table.items():
-                if isinstance(value, tuple):
-                    yield from (((part, key, i), x) for i, x in enumerate(value))
-                else:
-                    yield (part, key), value
+        floats = {key: x for key, x in vars(self.rule).items() if isinstance(x, float | tuple)}
+        tables = enumerate((floats, vars(self.c), self.verdict._asdict()))
+        rule, c, verdict = ({k: swap(x, part, k) for k, x in table.items()} for part, table in tables)
+        parts = self.rule.with_settings(**rule), Scalars(**c), Verdict(**verdict)
+        return Setting(*parts, self.observed)
 
 
 def update(xp: Ops, setting: Setting, arrays: State, work: str, stored_as: str) -> State:
@@ -102,9 +93,3 @@ def compile_update(
     types = {arrays[key].index: dtype for key, dtype in scattered.items()}
     outputs = {arrays[key].index: trace.index(x) for key, x in new.items()}
     return Program(Schedule(trace, full, types, outputs), backend, device)
-
-
-def _real(scalar: Any) -> Any:
-    """A scalar as a Python float or bool, whichever of NumPy's types it came in."""
-    scalar = scalar.item() if hasattr(scalar, "item") else scalar
-    return float(scalar) if type(scalar) is int else scalar

@@ -26,8 +26,11 @@ from talweg.ops.torch import xp
 from talweg.pruning import masks as pruning
 from talweg.torch import tensors
 from talweg.torch.gradients import Gradients
+from talweg.torch.jobs import Weights, columns
 from talweg.torch.masking import renew_masks
 from talweg.torch.stepper import Settings, Stepper
+from talweg.torch.team import world_size
+from talweg.torch.tensors import Column
 from talweg.torch.update import Setting
 
 
@@ -41,7 +44,7 @@ def capacity() -> float:
 
 
 def replicas() -> int:
-    return torch.distributed.get_world_size() if torch.distributed.is_initialized() else 1
+    return world_size()
 
 
 def building(optimizer: Any, variables: Sequence[Variable]) -> AbstractContextManager[Any]:
@@ -70,7 +73,7 @@ class Run(_run.Run):
     def paths(self) -> list[str]:
         bound = self._bind()
         settings = self._settings(0, 1.0, Verdict(1.0 if self.plan.recipe.clip else None))
-        paths = bound.stepper.paths(bound.weights(bound.params), settings)
+        paths = bound.stepper.paths(bound.weights(Column(bound.params)), settings)
         return [paths.get(index, "none: it is empty") for index in range(len(self.params))]
 
     @torch.compiler.disable
@@ -92,7 +95,7 @@ class Run(_run.Run):
             variable.value.fill_(value)
         self.warn(after, before)
 
-    def _judge(self, bound: "_Bound", grads: list[Array], norm: Array) -> tuple[float, Verdict]:
+    def _judge(self, bound: "_Bound", grads: Column, norm: Array) -> tuple[float, Verdict]:
         clip = self.plan.recipe.clip
         if norm is not None or not (clip or self.plan.recipe.guarded):
             return math.nan if norm is None else float(norm), Verdict()
@@ -131,16 +134,19 @@ class _Bound:
             _lay_out(param, [x for x in others if x is not None])
         self.stepper = Stepper(plan, slots, fused)
         self.gradients = Gradients(plan.entries, params, plan.recipe.lazy, fused)
-        self._tensors, self._forms = [*params, *state.named().values()], tensors.forms(params)
+        self._state, self._forms = list(state.named().values()), tensors.Forms(params)
+        self._addresses = tensors.addresses(self._state)
 
     def holds(self, params: list[Array], state: RunState) -> bool:
-        same = all(map(operator.is_, self._tensors, [*params, *state.named().values()]))
-        return same and tensors.forms(params) == self._forms
+        now = [*params, *state.named().values()]
+        same = all(map(operator.is_, [*self.params, *self._state], now))
+        in_place = tensors.addresses(self._state) == self._addresses
+        return same and in_place and self._forms.match(params)
 
-    def weights(self, grads: Sequence[Array]) -> dict[str, Sequence[Array]]:
-        return {"grad": grads, "param": self.params, "mask": self.masks, "carry": self.carries}
+    def weights(self, grads: Column) -> Weights:
+        return columns(grads, self.params, self.masks, self.carries)
 
-    def update(self, grads: list[Array], step: int, settings: Settings) -> list[int]:
+    def update(self, grads: Column, step: int, settings: Settings) -> list[int]:
         """Update and prune. For each refresh that was due, the number of blocks that failed."""
         counts, prune = [step] * len(grads), self.plan.recipe.prune
         parts = list(

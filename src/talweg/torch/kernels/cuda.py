@@ -17,6 +17,7 @@ from talweg.torch.kernels.kernel import (
     Kernel,
     Launcher,
     Line,
+    Words,
     Write,
     upload,
 )
@@ -73,8 +74,8 @@ def tile_height(columns: int) -> int:
 
 @functools.cache
 def build(kernel: Kernel, device: torch.device) -> Launcher:
-    def launcher(grid: Grid, block: np.ndarray) -> Callable[[], None]:
-        return functools.partial(_launch, function, grid, upload(block, device))
+    def launcher(grid: Grid, block: Words) -> Callable[[], None]:
+        return functools.partial(_launch, function, grid, upload(np.array(block, np.int64), device))
 
     try:
         function = define(kernel)

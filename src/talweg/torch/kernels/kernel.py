@@ -5,6 +5,7 @@ only argument is a block of int64: see `pack`.
 """
 
 import math
+from array import array
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
@@ -18,6 +19,7 @@ TILE_ELEMENTS = 16_384
 TILE_FIELDS = ("tensor", "start", "stride", "item", "first", "height", "width")
 HEADER = 3  # of a block: the next tile to claim, the number of tiles, and their address
 
+Words: TypeAlias = "array[int]"
 Kind: TypeAlias = Literal["scattered", "stack", "row", "column", "item", "uniform", "sums"]
 How: TypeAlias = Literal["store", "rows", "columns", "all"]
 
@@ -32,6 +34,13 @@ class Operand(NamedTuple):
 
     kind: Kind
     dtype: str
+
+
+class Scattered(NamedTuple):
+    """The addresses of a scattered operand, and whatever keeps its tensors alive."""
+
+    addresses: Words
+    owner: object
 
 
 class Line(NamedTuple):
@@ -82,10 +91,12 @@ class Grid:
     device: torch.device
     elements: int = field(init=False)
     on_device: torch.Tensor = field(init=False)
+    header: Words = field(init=False)
 
     def __post_init__(self) -> None:
         self.elements = int(self.tiles[:, -2] @ self.tiles[:, -1])
         self.on_device = upload(self.tiles, self.device)
+        self.header = array("q", [0, len(self.tiles), self.on_device.data_ptr()])
 
     @classmethod
     def flat(cls, sizes: Sequence[int], device: torch.device) -> "Grid":
@@ -112,7 +123,7 @@ class Grid:
         )
 
 
-Launcher: TypeAlias = Callable[[Grid, np.ndarray], Callable[[], object]]
+Launcher: TypeAlias = Callable[[Grid, Words], Callable[[], object]]
 """Takes a grid and a block, and returns the launch itself, which allocates nothing."""
 
 
@@ -125,20 +136,18 @@ class Backend(Protocol):
         """Compile, or raise `Unfusable`."""
 
 
-def pack(grid: Grid, numbers: Sequence[float], operands: Sequence[Any]) -> np.ndarray:
+def pack(grid: Grid, numbers: Sequence[float], operands: Sequence[Any]) -> Words:
     """The header, the numbers as float64, a word for each operand, then the lists of addresses."""
-    words = [0, len(grid.tiles), grid.on_device.data_ptr(), *[0] * len(numbers)]
-    lists: list[int] = []
-    end = len(words) + len(operands)
+    block, lists = grid.header[:], array("q")
+    block.frombytes(array("d", numbers).tobytes())
+    end = len(block) + len(operands)
     for operand in operands:
-        if isinstance(operand, torch.Tensor):
-            words.append(operand.data_ptr())
+        if type(operand) is Scattered:
+            block.append(end + len(lists))
+            lists += operand.addresses
         else:
-            words.append(end + len(lists))
-            lists += map(torch.Tensor.data_ptr, operand)
-    block = np.array(words + lists, np.int64)
-    block.view(np.float64)[HEADER : HEADER + len(numbers)] = numbers
-    return block
+            block.append(operand.data_ptr())
+    return block + lists
 
 
 def upload(table: np.ndarray, device: torch.device) -> torch.Tensor:

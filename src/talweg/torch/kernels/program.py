@@ -25,7 +25,7 @@ class Program:
         self._schedule, nodes = schedule, schedule.nodes
         calls = [step for step in (*schedule.steps, schedule.last) if isinstance(step, Call)]
         self._launchers = {id(call): backend.build(call.kernel, device) for call in calls}
-        self._inputs = {node.static[0]: i for i, node in enumerate(nodes) if node.op == "input"}
+        self._inputs = {nodes[index].static[0]: index for index in schedule.inputs}
         self._functions = {
             step: _function(nodes[step].op, nodes[step].shape is None)
             for step in schedule.steps
@@ -33,10 +33,13 @@ class Program:
         }
         self._finished = self._last_uses()
 
-    def stage(self, grid: Grid, inputs: Mapping[Hashable, Any]) -> Commit:
-        """Do all the work that writes to no input, and return the rest."""
+    def stage(self, grid: Grid, arrays: Mapping[Hashable, Any], number: Callable[[Any], Any]) -> Commit:
+        """Do all the work that writes to no input, and return the rest.
+
+        An input's key is looked up in `arrays`, or else given to `number`.
+        """
         schedule, nodes = self._schedule, self._schedule.nodes
-        given = {index: inputs[key] for key, index in self._inputs.items()}
+        given = {i: arrays[key] if key in arrays else number(key) for key, i in self._inputs.items()}
         values = dict(given)  # here a scattered input gives way to its stack, once one is made
         for step, finished in zip(schedule.steps, self._finished, strict=True):
             if isinstance(step, Call):

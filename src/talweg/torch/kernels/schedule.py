@@ -36,6 +36,7 @@ class Schedule:
         self.trace, self.nodes, self.shape, self.scattered = trace, trace.nodes, shape, scattered
         outputs = {old: new for old, new in outputs.items() if old != new}
         users = self._users(outputs)
+        self.inputs = [i for i in {*users, *outputs} if self.nodes[i].op == "input"]
         self.in_place = [new for old, new in outputs.items() if self._adds_to(old, new, users)]
         rest = {old: new for old, new in outputs.items() if new not in self.in_place}
         self.copies = {old: new for old, new in rest.items() if self.nodes[old].shape != shape}
