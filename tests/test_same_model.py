@@ -119,7 +119,13 @@ def in_keras(kind, name):
 @pytest.mark.parametrize("train", [in_flax, in_keras])
 @pytest.mark.parametrize(
     ("kind", "name"),
-    [("mlp", "adamw"), ("mlp", "soap"), ("conv", "adafactor"), ("conv", "shampoo"), ("conv", "muon")],
+    [
+        ("mlp", "adamw"),
+        ("mlp", "soap"),
+        ("conv", "adafactor"),
+        ("conv", "shampoo"),
+        ("conv", "muon"),
+    ],
 )
 def test_the_same_model_trains_to_the_same_weights(kind, name, train):
     assert error(train(kind, name), in_torch(kind, name), task(kind)[0]) < 1e-6

@@ -29,14 +29,19 @@ def improve_basis(xp: Ops, a: Array, basis: Array) -> tuple[Array, Array, Array]
     a, finite = _normalised(xp, a)
     image = xp.matmul(a, basis)
     order = xp.argsort(-xp.sum(basis * image, -2))
-    image, basis = xp.take_columns(image, order), xp.take_columns(basis, order)
+    image = xp.take_columns(image, order)
     improved = xp.qr(image)
-    # A column that adds no direction has come out as noise, and starts from its old self instead.
-    null = _is_null(xp, abs(xp.sum(improved * image, -2)))
-    settled = xp.all(~null[..., :-1])  # the last has no freedom left
-    improved = xp.cond(settled, lambda: improved, lambda: xp.qr(xp.where(null, basis, image)))
-    solved = finite & _finite(xp, improved)
-    return xp.where(solved, improved, basis), order, solved
+    lengths = abs(xp.sum(improved * image, -2))  # of what each column adds to those before it
+    solved, null = finite & _finite(xp, lengths), _is_null(xp, lengths)
+
+    def mend() -> Array:
+        # A column that adds nothing has come out as noise, and starts from its old self instead.
+        old = xp.take_columns(basis, order)
+        again = xp.qr(xp.where(null, old, image))
+        return xp.where(solved & _finite(xp, again), again, old)
+
+    sound = xp.all(solved) & xp.all(~null[..., :-1])  # the last column has no freedom
+    return xp.cond(sound, lambda: improved, mend), order, solved
 
 
 def _along_axes(xp: Ops, basis: Array, null: Array) -> Array:
@@ -57,9 +62,9 @@ def _is_null(xp: Ops, values: Array) -> Array:
 def _normalised(xp: Ops, a: Array) -> tuple[Array, Array]:
     """`a` with entries of at most 1, or zeros if it is not finite: solvers may hang on NaN."""
     finite = _finite(xp, a)
-    largest = xp.max(abs(a), (-2, -1))
+    largest = xp.max(a, (-2, -1))
     return xp.where(finite & (largest > 0), a / largest, 0.0), finite
 
 
 def _finite(xp: Ops, a: Array) -> Array:
-    return xp.isfinite(xp.sum(a * 0, (-2, -1)))
+    return xp.isfinite(xp.sum(a, (-2, -1)))

@@ -1,6 +1,9 @@
 """Approximate orthogonalisation by Newton–Schulz iteration."""
 
+import functools
 from collections.abc import Sequence
+
+import numpy as np
 
 from talweg.ops import Array, Ops
 
@@ -9,19 +12,55 @@ Round = tuple[float, float, float]
 
 _OBLONG = 1.5  # from this ratio of sides on, iterating on the small side takes fewer products
 _LEG = 3  # rounds on the small side before float32's errors in it, which compound, start to show
+_MARGIN = 1.01  # for rounding, above the largest singular value
+_CUSHION = 0.024  # no value is folded below this share of the largest
 
 
-def orthogonalise(xp: Ops, x: Array, rounds: Sequence[Round]) -> Array:
-    """Push the singular values of each matrix in a stack from (0, 1] towards 1."""
+def orthogonalise(xp: Ops, x: Array, rounds: Sequence[Round], *, stretch: bool = False) -> Array:
+    """Push the singular values of each matrix in a stack from (0, 1] towards 1.
+
+    With `stretch`, each matrix is first scaled so that its largest is near 1, which saves a round.
+    """
     rows, columns = x.shape[-2:]
     leg = _LEG if max(rows, columns) > _OBLONG * min(rows, columns) else 1
     # The short leg goes first, while the matrix is at its worst conditioned.
     for end in reversed(range(len(rounds), 0, -leg)):
         xt = xp.transpose(x)
         gram = xp.matmul(x, xt) if rows <= columns else xp.matmul(xt, x)
-        factor = _factor(xp, gram, rounds[max(end - leg, 0) : end])
+        if stretch and end <= leg:
+            scale = 1 / xp.maximum(xp.sqrt(xp.norm(xp.matmul(gram, gram))), 1e-4)
+            factor = _factor(xp, gram * scale, rounds[:end]) * xp.sqrt(scale)
+        else:
+            factor = _factor(xp, gram, rounds[max(end - leg, 0) : end])
         x = xp.matmul(factor, x) if rows <= columns else xp.matmul(x, factor)
     return x
+
+
+@functools.cache
+def fitted_rounds(count: int) -> tuple[Round, ...]:
+    """Rounds that each leave the narrowest interval around 1 (Amsel et al., arXiv 2505.16932).
+
+    A round lifts the smallest values about fourfold, so more rounds aim at a lower start.
+    """
+    low, high, rounds = max(1.28 / 4**count, 1e-3), 1.0, []
+    for _ in range(count):
+        top = _MARGIN * high
+        a, b, c = _flattest(max(low, _CUSHION * top), top)
+        low, high = (x * (a + b * x**2 + c * x**4) for x in (low, top))
+        centre = (low + high) / 2
+        low, high = low / centre, high / centre
+        rounds.append((a / centre, b / centre, c / centre))
+    return tuple(rounds)
+
+
+def _flattest(low: float, high: float) -> Round:
+    """The odd quintic nearest to 1 on an interval, by Remez's exchange of its two inner extremes."""
+    points = np.linspace(low, high, 4)
+    for _ in range(20):
+        system = np.stack([points, points**3, points**5, [1, -1, 1, -1]], 1)
+        a, b, c, _ = np.linalg.solve(system, np.ones(4)).tolist()
+        points[1:3] = np.sqrt(np.sort(np.roots([5 * c, 3 * b, a])))
+    return a, b, c
 
 
 def _factor(xp: Ops, gram: Array, rounds: Sequence[Round]) -> Array:

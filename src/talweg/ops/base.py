@@ -171,6 +171,15 @@ class Ops:
         """keep·c + scale·ab, in one pass where the framework can."""
         return keep * c + scale * self.matmul(a, b)
 
+    def gram_add(self, c: Array, x: Array, keep: Array, scale: Array) -> Array:
+        """keep·c + scale·xxᵀ, of which only the lower triangle need be right: see `mirror`."""
+        return self.matmul_add(c, x, self.transpose(x), keep, scale)
+
+    def mirror(self, a: Array) -> Array:
+        """The symmetric matrices that have the lower triangles of `a`."""
+        index = self.arange(a.shape[-1], a)
+        return self.where(index[:, None] >= index, a, self.transpose(a))
+
     def eigh(self, a: Array) -> tuple[Array, Array]:
         """Ascending eigenvalues, and eigenvectors in columns."""
         return self.lib.linalg.eigh(a)

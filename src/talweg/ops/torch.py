@@ -1,11 +1,14 @@
 """The namespace on torch tensors."""
 
 from collections.abc import Callable, Sequence
+from itertools import pairwise
 from typing import Any
 
 import torch
 
 from talweg.ops.base import Array, Axes, Ops
+
+_BAND = 128  # rows; thinner products lose more in speed than they save in work
 
 
 def _device(like: Array) -> torch.device | None:
@@ -82,6 +85,11 @@ class TorchOps(Ops):
             return torch.baddbmm(c, a, b, beta=keep, alpha=scale)
         return super().matmul_add(c, a, b, keep, scale)
 
+    def gram_add(self, c: Array, x: Array, keep: Array, scale: Array) -> Array:
+        if isinstance(keep, int | float) and isinstance(scale, int | float):
+            return accumulate_gram(c.clone(), x, keep, scale)
+        return super().gram_add(c, x, keep, scale)
+
     def eigh(self, a: Array) -> tuple[Array, Array]:
         return _attempt(torch.linalg.eigh, a) or (a[..., 0] * torch.nan, a * torch.nan)
 
@@ -94,9 +102,15 @@ class TorchOps(Ops):
         return result[0] if result else a * torch.nan
 
 
-def accumulate_product(c: Array, a: Array, b: Array, keep: float, scale: float) -> None:
-    """`matmul_add` in place."""
-    c.baddbmm_(a, b, beta=keep, alpha=scale)
+def accumulate_gram(c: Array, x: Array, keep: float, scale: float) -> Array:
+    """`gram_add` of stacks, in place. Each band of rows is computed as far as the diagonal."""
+    rows = x.shape[1]
+    bands = min(rows // _BAND, 8) if x.is_cpu else 1
+    if bands < 2:
+        return c.baddbmm_(x, x.mT, beta=keep, alpha=scale)
+    for start, stop in pairwise(rows * band // bands for band in range(bands + 1)):
+        c[:, start:stop, :stop].baddbmm_(x[:, start:stop], x[:, :stop].mT, beta=keep, alpha=scale)
+    return c
 
 
 xp = TorchOps()

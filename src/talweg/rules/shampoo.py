@@ -74,8 +74,10 @@ class Shampoo(Kronecker):
         return self.accumulate(xp, grad, state, c.beta2, c.weight)
 
     def refresh(self, xp: Ops, state: State, c: Scalars) -> tuple[State, Array]:
-        left, left_failed = self._root(xp, state["left"] * c.debias2, state["left_root"], c)
-        right, right_failed = self._root(xp, state["right"] * c.debias2, state["right_root"], c)
+        (left, left_failed), (right, right_failed) = (
+            self._root(xp, xp.mirror(state[side]) * c.debias2, state[f"{side}_root"], c)
+            for side in ("left", "right")
+        )
         ready = xp.astype(_nonzero(xp, left) & _nonzero(xp, right), xp.dtype(left))
         return {"left_root": left, "right_root": right, "ready": ready}, left_failed | right_failed
 
@@ -101,7 +103,7 @@ class Shampoo(Kronecker):
     def _root(self, xp: Ops, a: Array, previous: Array, c: Scalars) -> tuple[Array, Array]:
         """The best root to be had for each matrix, and whether the first attempt failed."""
         root, solved = solve(xp, a, 4, self.root, c.damping, self.relative_damping)
-        failed = ~solved & ~xp.all(a == 0, (-2, -1))  # no gradient so far is nobody's failure
+        failed = ~solved & (xp.max(a, (-2, -1)) != 0)  # no gradient so far is nobody's failure
         root = xp.where(solved, root, previous)
 
         def retry(root: Array, pending: Array, dtype: str) -> tuple[Array, Array]:

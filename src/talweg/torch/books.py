@@ -62,12 +62,12 @@ class Books:
             for arrival in arrivals:
                 arrival.synchronize()
             self._pending = None
-            self._book(counts, present, lr, *(x.tolist() if type(x) is Tensor else x for x in readings))
+            self._book(
+                counts, present, lr, *(x.tolist() if type(x) is Tensor else x for x in readings)
+            )
         return self._tally
 
-    def _book(
-        self, counts: np.ndarray, present: list[int], lr: float, *readings: float
-    ) -> None:
+    def _book(self, counts: np.ndarray, present: list[int], lr: float, *readings: float) -> None:
         (norm, refreshes, failures), before = readings, self._tally
         ok = not self._guarded or math.isfinite(norm)
         if not ok:

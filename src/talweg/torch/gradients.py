@@ -41,7 +41,9 @@ class Gradients:
             taken = Column(grads)
             # Missing, empty and freed gradients are those without an address.
             nulls = taken.addresses().count(0)
-            if nulls == len(self._nulls) and all(map(self._is_as_before, self._nulls, repeat(taken))):
+            if nulls == len(self._nulls) and all(
+                map(self._is_as_before, self._nulls, repeat(taken))
+            ):
                 return taken
         taken = Column(x if x is None else self._conform(i, x) for i, x in enumerate(grads))
         untouched = all(map(operator.is_, taken, grads)) and all(map(tensors.is_plain, given))

@@ -98,7 +98,9 @@ class ElementwiseJob(Job):
             return
         if self.grid is None:
             self.grid = Grid.flat([weights["param"][i].numel() for i in self.indices], self.device)
-        yield Staged(program.stage(self.grid, self._scattered(weights) | self._state, setting.number))
+        yield Staged(
+            program.stage(self.grid, self._scattered(weights) | self._state, setting.number)
+        )
 
     @cached_property
     def _state(self) -> dict[Hashable, Any]:
@@ -147,7 +149,9 @@ class StackedJob(Job):
         if isinstance(program, str):
             yield self._eager(weights, state, setting)
         else:
-            yield Staged(program.stage(self._grid(), self._scattered(weights) | state, setting.number))
+            yield Staged(
+                program.stage(self._grid(), self._scattered(weights) | state, setting.number)
+            )
         if setting.observed:
             yield Staged(
                 lambda: [self.slots[key].copy_(x) for key, x in fresh.items()], 0, failures

@@ -113,7 +113,9 @@ class Run:
                 grads[index] = params[index].new_zeros(1).to_sparse()
         factor = 1.0 if self._recipe.clip else None
         settings = self._settings(step, Verdict(factor))
-        paths = self._stepper.paths(columns(Column(grads), params, self.ledger.masks, self.ledger.carries), settings)
+        paths = self._stepper.paths(
+            columns(Column(grads), params, self.ledger.masks, self.ledger.carries), settings
+        )
         for index, owner in self.owners.items():
             paths[index] = f"{paths.get(index, 'elsewhere')}, on rank {owner}"
         return [paths.get(index, "none: it is empty") for index in range(len(params))]

@@ -55,7 +55,9 @@ class Setting(NamedTuple):
 
         floats = {key: x for key, x in vars(self.rule).items() if isinstance(x, float | tuple)}
         tables = enumerate((floats, vars(self.c), self.verdict._asdict()))
-        rule, c, verdict = ({k: swap(x, part, k) for k, x in table.items()} for part, table in tables)
+        rule, c, verdict = (
+            {k: swap(x, part, k) for k, x in table.items()} for part, table in tables
+        )
         parts = self.rule.with_settings(**rule), Scalars(**c), Verdict(**verdict)
         return Setting(*parts, self.observed)
 

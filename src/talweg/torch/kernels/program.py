@@ -9,7 +9,7 @@ import torch
 
 from talweg.layout import Shape
 from talweg.ops import host
-from talweg.ops.torch import accumulate_product, xp
+from talweg.ops.torch import accumulate_gram, xp
 from talweg.torch.kernels.kernel import Backend, Grid, How, Operand, pack
 from talweg.torch.kernels.schedule import Call, Schedule
 
@@ -33,13 +33,17 @@ class Program:
         }
         self._finished = self._last_uses()
 
-    def stage(self, grid: Grid, arrays: Mapping[Hashable, Any], number: Callable[[Any], Any]) -> Commit:
+    def stage(
+        self, grid: Grid, arrays: Mapping[Hashable, Any], number: Callable[[Any], Any]
+    ) -> Commit:
         """Do all the work that writes to no input, and return the rest.
 
         An input's key is looked up in `arrays`, or else given to `number`.
         """
         schedule, nodes = self._schedule, self._schedule.nodes
-        given = {i: arrays[key] if key in arrays else number(key) for key, i in self._inputs.items()}
+        given = {
+            i: arrays[key] if key in arrays else number(key) for key, i in self._inputs.items()
+        }
         values = dict(given)  # here a scattered input gives way to its stack, once one is made
         for step, finished in zip(schedule.steps, self._finished, strict=True):
             if isinstance(step, Call):
@@ -55,7 +59,7 @@ class Program:
 
         def commit(_keep_alive: object = operands) -> None:
             for arguments in products:
-                accumulate_product(*arguments)
+                accumulate_gram(*arguments)
             launch()
             for old, new in copies:
                 old.copy_(new)

@@ -56,9 +56,9 @@ class Schedule:
     def _adds_to(self, old: int, new: int, users: Mapping[int, list[int]]) -> bool:
         """Whether `new` is a product added to `old`, and nothing else needs either."""
         op, args = self.nodes[new][:2]
-        if op != "matmul_add" or args[0] != old or users[old] != [new] or users[new]:
+        if op != "gram_add" or args[0] != old or users[old] != [new] or users[new]:
             return False
-        return len(self.shape) == 3 and all(self.nodes[arg].shape is None for arg in args[3:])
+        return len(self.shape) == 3 and all(self.nodes[arg].shape is None for arg in args[2:])
 
     def is_fused(self, index: int) -> bool:
         """Whether the node exists only inside kernels, unless one stores it."""

@@ -154,6 +154,9 @@ class Trace(Ops):
     def matmul_add(self, c: Array, a: Array, b: Array, keep: Array, scale: Array) -> Array:
         return self._whole("matmul_add", [c, a, b, keep, scale], _product_shape(a, b))
 
+    def gram_add(self, c: Array, x: Array, keep: Array, scale: Array) -> Array:
+        return self._whole("gram_add", [c, x, keep, scale], c.shape)
+
     def eye(self, n: int, like: Array) -> Array:
         return self._whole("eye", [like], (n, n), n)
 
