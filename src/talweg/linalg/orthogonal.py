@@ -54,7 +54,7 @@ def fitted_rounds(count: int) -> tuple[Round, ...]:
 
 
 def _flattest(low: float, high: float) -> Round:
-    """The odd quintic nearest to 1 on an interval, by Remez's exchange of its two inner extremes."""
+    """The odd quintic nearest to 1 on an interval, by Remez's exchange."""
     points = np.linspace(low, high, 4)
     for _ in range(20):
         system = np.stack([points, points**3, points**5, [1, -1, 1, -1]], 1)

@@ -25,6 +25,15 @@ def _jacobi_settings(a: Array) -> dict[str, Any] | None:
     return {"max_iter": 100, "epsilon": 1e-15} if compiled and a.dtype == tf.float64 else None
 
 
+def _polish(a: Array, values: Array, vectors: Array) -> Array:
+    """XLA's Jacobi sweeps stop at half the digits. One small turn of each pair gives the rest."""
+    rest = tf.matmul(vectors, a @ vectors, transpose_a=True)
+    gaps = values[..., None, :] - values[..., :, None]
+    turn = tf.where(abs(gaps) > 1e4 * abs(rest), rest / gaps, tf.zeros_like(rest))
+    turn = (turn - tf.linalg.matrix_transpose(turn)) / 2
+    return vectors + vectors @ (turn + turn @ turn / 2)
+
+
 def _unary(function: Callable[[Array], Array]) -> Any:
     return lambda self, x: function(_tensor(x))
 
@@ -95,7 +104,8 @@ class TensorFlowOps(Ops):
         if settings is None:
             return tf.linalg.eigh(a)
         values, vectors = xla.self_adjoint_eig(a, lower=True, **settings)
-        return tf.ensure_shape(values, a.shape[:-1]), tf.ensure_shape(vectors, a.shape)
+        values, vectors = tf.ensure_shape(values, a.shape[:-1]), tf.ensure_shape(vectors, a.shape)
+        return values, _polish(a, values, vectors)
 
     def svd(self, a: Array) -> tuple[Array, Array, Array]:
         settings = _jacobi_settings(a)

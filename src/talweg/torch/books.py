@@ -62,9 +62,8 @@ class Books:
             for arrival in arrivals:
                 arrival.synchronize()
             self._pending = None
-            self._book(
-                counts, present, lr, *(x.tolist() if type(x) is Tensor else x for x in readings)
-            )
+            numbers: list[Any] = [x.tolist() if type(x) is Tensor else x for x in readings]
+            self._book(counts, present, lr, *numbers)
         return self._tally
 
     def _book(self, counts: np.ndarray, present: list[int], lr: float, *readings: float) -> None:

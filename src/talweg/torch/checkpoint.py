@@ -28,7 +28,7 @@ class Saved(NamedTuple):
     """A state dict, taken apart. `described` is None for another library's optimiser."""
 
     tables: list[dict[str, Any]]
-    states: list[Found]
+    states: Sequence[Found]
     tally: Tally
     base_lr: float
     described: list[Any] | None
@@ -73,8 +73,8 @@ def take_apart(
     records = [json.loads(table[_RECORD]) for table in saved]
     _check_version(records[0][_VERSION])
     merged = [
-        _merge(*each, record["lr_is_factor"])
-        for *each, record in zip(tables, saved, groups.rules, records, strict=True)
+        _merge(table, old, rule, record["lr_is_factor"])
+        for table, old, rule, record in zip(tables, saved, groups.rules, records, strict=True)
     ]
     described = [each for record in records for each in record["parameters"]]
     return Saved(merged, states, Tally(**records[0]["tally"]), records[0]["base_lr"], described)
@@ -167,7 +167,7 @@ def _check_version(version: int) -> None:
 def _merge(
     table: Mapping[str, Any], saved: Mapping[str, Any], rule: Rule, lr_is_factor: bool
 ) -> dict[str, Any]:
-    """Numbers come back as they were saved, like a scheduler's notes. The rule's form stays ours."""
+    """The saved numbers come back, and so do schedulers' notes; the rule's form is ours."""
     merged = dict(table)
     for key, value in saved.items():
         ours = key in vars(rule) and not _are_numbers(table.get(key), value)

@@ -14,13 +14,15 @@ from torch import Tensor
 from talweg.engine.plan import Entry
 from talweg.rules.base import MatrixRule
 from talweg.torch import shards
+from talweg.torch.jobs import Weights
 from talweg.torch.team import Team
+from talweg.torch.tensors import Column
 
 
 class Parcel(NamedTuple):
-    """This rank's `part` of an array that is shaped and sharded like entry `index`."""
+    """This rank's `part` of an array that is shaped and sharded like an `entry`."""
 
-    index: int  # type: ignore[assignment]
+    entry: int
     owner: int
     part: Tensor
 
@@ -58,6 +60,31 @@ class Division:
     def elsewhere(self) -> frozenset[int]:
         return frozenset(index for index, owner in self.owners.items() if owner != self.team.rank)
 
+    def assemble(self, weights: Weights) -> Weights:
+        """The weights, with whole tensors for the shards of each entry that this rank owns."""
+        whole = {key: Column(column) for key, column in weights.items()}
+        places = [
+            (key, index)
+            for index in sorted(self.sharded & self.owners.keys())
+            for key in ("grad", "param", "mask")
+            if key == "grad" or weights[key][index] is not None
+        ]
+
+        def part(key: str, index: int) -> Tensor:  # even without a gradient, or the others hang
+            x = weights[key][index]
+            return torch.zeros_like(weights["param"][index]) if x is None else x
+
+        parcels = [Parcel(index, self.owners[index], part(key, index)) for key, index in places]
+        for (key, index), x in zip(places, self.collect(parcels), strict=True):
+            whole[key][index] = None if weights[key][index] is None else x
+        return whole
+
+    def share(self, updated: Sequence[Tensor], parts: Sequence[Tensor]) -> None:
+        """Bring the owners' new weights into every rank's `parts`."""
+        parcels = [Parcel(index, owner, parts[index]) for index, owner in self.owners.items()]
+        mine = [updated[x.entry] if x.owner == self.team.rank else None for x in parcels]
+        self.deliver(parcels, mine)
+
     def collect(self, parcels: Sequence[Parcel]) -> list[Tensor | None]:
         """The whole array of each parcel at its owner, and None at the other ranks."""
         me, wholes = self.team.rank, []
@@ -73,7 +100,7 @@ class Division:
                     for rank in holders:
                         receives[rank].append(whole[boxes[rank]])
             wholes.append(whole)
-        if any(parcel.index in self._boxes for parcel in parcels):
+        if any(parcel.entry in self._boxes for parcel in parcels):
             self.team.exchange(sends, receives, self._device)
         return wholes
 

@@ -2,7 +2,6 @@
 
 import operator
 from collections.abc import Iterator, Mapping, Sequence
-from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -58,7 +57,7 @@ class Ledger:
 
     def is_shown_in(self, state: Mapping[Tensor, Found]) -> bool:
         """Whether `optimizer.state` still holds these very tensors, where they were."""
-        now = list(chain.from_iterable(map(dict.values, state.values())))  # type: ignore[arg-type]
+        now = [x for table in state.values() for x in table.values()]
         same = len(now) == len(self._shown) and all(map(operator.is_, now, self._shown))
         return same and tensors.addresses(self._watched) == self._addresses
 

@@ -38,6 +38,8 @@ class Optimizer(torch.optim.Optimizer):
             rule's work and state are divided among them. A DDP model brings its own.
     """
 
+    _request: "Request | None"
+
     def __init__(
         self,
         params: nn.Module | Iterable[Any],
@@ -68,7 +70,7 @@ class Optimizer(torch.optim.Optimizer):
         """The recipe as it was given. `param_groups` has the settings that are now in force."""
         return self._groups.recipe
 
-    def step(self, closure: Callable[[], Any] | None = None) -> Any:  # type: ignore[override]
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Clip, guard, update and prune. If it raises, nothing has changed."""
         if not _is_watched(self):
             return self._step(closure)
@@ -83,7 +85,7 @@ class Optimizer(torch.optim.Optimizer):
             self._check_plain_step()
         with torch.set_grad_enabled(False):
             run = self._prepare()
-            norm = run.step(self._books, request is not None, request and request.clipped_norm)
+            norm = run.step(self._books, bool(request), request.clipped_norm if request else None)
         if request:
             request.norm = norm
         return loss
@@ -169,7 +171,7 @@ class Optimizer(torch.optim.Optimizer):
     def _forget(self) -> None:
         self._roster: Any = None
         self._run: Any = None
-        self._request: Request | None = None
+        self._request = None
         self._warned = False
 
     def _prepare(self) -> Run:

@@ -89,9 +89,10 @@ def _refuse_flattened(
         return
     rules = (recipe.rule, *(recipe.overrides or {}).values())
     needs = [type(rule).__name__ for rule in rules if rule.view(Layout((2, 2), "oi"))]
-    needs += ["pruning"] * bool(recipe.prune) + ["the gradient norm"] * recipe.guarded
-    if needs := needs or ["clipping"] * bool(recipe.clip):
+    needs += ["pruning"] if recipe.prune else []
+    needs += ["the gradient norm"] if recipe.clip or recipe.guarded else []
+    if needs:
         raise ValueError(
-            f"{flat.name} is a flattened shard, as FSDP1 and ZeRO-3 make them, but {needs[0]} needs "
-            "whole tensors with their shapes. Shard with torch.distributed.fsdp.fully_shard instead"
+            f"{flat.name} is a flattened shard, as FSDP1 and ZeRO-3 make them, but {needs[0]} "
+            "needs whole tensors with their shapes. Shard with FSDP2's fully_shard instead"
         )

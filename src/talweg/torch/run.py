@@ -18,11 +18,11 @@ from talweg.ops.torch import xp
 from talweg.pruning import masks as pruning
 from talweg.torch import kernels, shards, tensors
 from talweg.torch.books import Books
-from talweg.torch.division import Division, Parcel
+from talweg.torch.division import Division
 from talweg.torch.gradients import Gradients
 from talweg.torch.groups import Groups
 from talweg.torch.interrupts import Uninterrupted
-from talweg.torch.jobs import Staged, Weights, columns
+from talweg.torch.jobs import Staged, columns
 from talweg.torch.ledger import Found, Ledger
 from talweg.torch.masking import count_kept, renew_masks
 from talweg.torch.stepper import Settings, Stepper
@@ -83,7 +83,9 @@ class Run:
         if verdict.ok is False:
             book(0, 0)
             return norm
-        weights = self._weights(grads)
+        weights = columns(grads, self._locals, self.ledger.masks, self.ledger.carries)
+        if self.division:
+            weights = self.division.assemble(weights)
         parts = self._stepper.stage(
             weights, counts, self._settings(step, verdict), self._gradients.kinds
         )
@@ -93,7 +95,8 @@ class Run:
             for part in staged:
                 part.commit()
             torch.autograd.graph.increment_version(changed)
-            self._share(weights["param"])
+            if self.division:
+                self.division.share(weights["param"], self._locals)
             book(*self._refreshes(failures))
             prune = self._recipe.prune
             if prune and pruning.due(host, prune, step) and (verdict.ok is None or verdict.ok):
@@ -176,32 +179,6 @@ class Run:
             return known[key]
 
         return setting
-
-    def _weights(self, grads: Column) -> Weights:
-        """What the jobs work on: local tensors, and whole ones where this rank is the owner."""
-        weights = columns(grads, self._locals, self.ledger.masks, self.ledger.carries)
-        if self.division and (wanted := [i for i in self.owners if i in self.division.sharded]):
-            parcels, places = [], []
-            weights = {key: Column(column) for key, column in weights.items()}
-            for index in wanted:
-                for key in ("grad", "param", "mask"):
-                    if (part := (column := weights[key])[index]) is not None:
-                        places.append((column, index, len(parcels)))
-                    elif key == "grad":  # the others must not wait in vain
-                        part = torch.zeros_like(self._locals[index])
-                    else:
-                        continue
-                    parcels.append(Parcel(index, self.owners[index], part))
-            wholes = self.division.collect(parcels)
-            for column, index, position in places:
-                column[index] = wholes[position]
-        return weights
-
-    def _share(self, params: Sequence[Tensor]) -> None:
-        if self.division:
-            parcels = [Parcel(i, owner, self._locals[i]) for i, owner in self.owners.items()]
-            wholes = [None if i in self.plan.elsewhere else params[i] for i in self.owners]
-            self.division.deliver(parcels, wholes)
 
     def _refreshes(self, failures: list[Tensor]) -> tuple[Any, Any]:
         """How many refreshes this step had on all ranks, and how many blocks failed in them."""

@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 from torch import Tensor
 
 from talweg.engine.plan import Entry, Member, Plan
@@ -15,6 +16,7 @@ from talweg.torch.jobs import ElementwiseJob, Job, StackedJob, Staged, Weights
 from talweg.torch.tensors import Column
 from talweg.torch.update import Setting
 
+Counts = Sequence[int] | np.ndarray
 Settings = Callable[[int], Setting]
 """The setting of an entry, by its index."""
 
@@ -37,7 +39,7 @@ class Stepper:
         self._rearranged: dict[int, View] = {}
 
     def stage(
-        self, weights: Weights, counts: Sequence[int], settings: Settings, kinds: object
+        self, weights: Weights, counts: Counts, settings: Settings, kinds: object
     ) -> Iterator[Staged]:
         """The update, part by part. `kinds` is a new object when other gradients are present."""
         self._check_memory(weights["param"])
@@ -76,7 +78,7 @@ class Stepper:
             self._shared, self._sorted_for = shared, None
         self._addresses = addresses
 
-    def _sort(self, weights: Weights, counts: Sequence[int]) -> Iterator[Job]:
+    def _sort(self, weights: Weights, counts: Counts) -> Iterator[Job]:
         """Members share a job if they have gradients, and agree in count, types and path."""
         entries = self._plan.entries
 

@@ -51,14 +51,6 @@ class Column(list[Any]):
         return Scattered(array("q", picked), self)
 
 
-def addresses(self) -> np.ndarray:
-    try:
-        return np.fromiter(map(Tensor.data_ptr, self), np.int64, len(self))
-    except (TypeError, RuntimeError):  # None, and sparse tensors, have no address
-        found = [x.data_ptr() if x is not None and is_plain(x) else 0 for x in self]
-        return np.array(found, np.int64)
-
-
 def addresses(tensors: Sequence[Tensor]) -> list[int]:
     return list(map(Tensor.data_ptr, tensors))
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
@@ -66,10 +67,11 @@ class _TrainStep:
         self._averages = bool(self._team and (self._own_clip or not (self._ddp or sharded)))
 
     def __call__(self, batch: Batch) -> tuple[Tensor, Tensor]:
-        examples, weight = _size(batch), 1.0
+        examples = _size(batch)
+        weight: Any = 1.0
         if self._team:  # this rank's weight in an even average, which may stay on the device
             count = torch.full((), examples, dtype=torch.float64, device=self._device)
-            weight = examples * self._team.size / self._team.total(count)  # type: ignore[assignment]
+            weight = examples * self._team.size / self._team.total(count)
         self._optimizer.zero_grad()
         loss = self._backward(batch, examples, 1.0 if self._averages else weight)
         clipped_norm = None
@@ -145,12 +147,10 @@ def _split(batch: Batch, examples: int, count: int) -> Iterator[Batch]:
         return
     for index in range(count):
         rows = slice(examples * index // count, examples * (index + 1) // count)
-        yield pytree.tree_map_only(
-            Tensor, lambda x, rows=rows: _rows(x, rows, examples), _plain(batch)
-        )
+        yield pytree.tree_map_only(Tensor, partial(_rows, rows, examples), _plain(batch))
 
 
-def _rows(x: Tensor, rows: slice, examples: int) -> Tensor:
+def _rows(rows: slice, examples: int, x: Tensor) -> Tensor:
     if x.ndim and len(x) != examples:
         raise ValueError(f"a batch has tensors of {examples} and of {len(x)} examples")
     return x[rows] if x.ndim else x

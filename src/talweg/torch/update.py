@@ -31,7 +31,7 @@ class Setting(NamedTuple):
     verdict: Verdict
     observed: bool = False
 
-    def form(self) -> Hashable:
+    def form(self) -> tuple[Any, ...]:
         """Two settings of one rule with the same form are served by the same program."""
         values = (self.observed, *vars(self.c).values(), *self.verdict)
         return tuple([x if isinstance(x, _FLAGS) else type(x) for x in values])

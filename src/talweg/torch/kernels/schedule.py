@@ -70,7 +70,8 @@ class Schedule:
         if node.op != "sum" or self.nodes[node.args[0]].shape != self.shape:
             return None
         kinds: dict[Shape, How] = {(rank - 1,): "rows", (rank - 2,): "columns"}
-        return (kinds | {(rank - 2, rank - 1): "all"}).get(node.static[0])
+        kinds[rank - 2, rank - 1] = "all"
+        return kinds.get(node.static[0])
 
     def _order(self, users: Mapping[int, list[int]]) -> None:
         """Run each node as early as it can. `inside` and `outside` count the kernels before it."""
