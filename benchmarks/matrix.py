@@ -63,7 +63,8 @@ def compare(width: int, layers: int, rounds: int) -> None:
         optimizers += [peer(parameters(shapes)) for peer in peers]
         steps = {str(i): with_fresh_gradients(x) for i, x in enumerate(optimizers)}
         steps["product"] = lambda: torch.mm(a, b, out=c)
-        ours, *theirs, product = interleave(steps, rounds=rounds, calls=EVERY).values()
+        calls = getattr(rule, "refresh_every", 1)
+        ours, *theirs, product = interleave(steps, rounds=rounds, calls=calls).values()
         flops = product_flops(rule, shapes)
         floor, speed_up = flops / (2 * PRODUCT**3) * product, min(theirs) / ours
         verdict = at_least(speed_up, target) if width == 128 else speed_up
@@ -76,4 +77,4 @@ def compare(width: int, layers: int, rounds: int) -> None:
 
 if __name__ == "__main__":
     compare(128, layers=4, rounds=7)
-    compare(512, layers=1, rounds=3 if DEVICE.type == "cpu" else 7)
+    compare(512, layers=1, rounds=2 if DEVICE.type == "cpu" else 7)

@@ -22,22 +22,18 @@ def through_singular_values(x, rounds, stretch=False):
 
 
 def by_formula(name, rule):
-    param, m, rows = PARAMS[name], 0.0, 0.0
+    param, m = PARAMS[name], 0.0
     for grad in (grads[name] for grads in GRADS):
         m = rule.momentum * m + (1 - rule.momentum) * grad
         ahead = rule.momentum * m + (1 - rule.momentum) * grad if rule.nesterov else m
         rounds = fitted_rounds(rule.rounds) if rule.rounds else [(3.4445, -4.775, 2.0315)] * 5
         step = through_singular_values(ahead, rounds, bool(rule.rounds)) * max(m.shape) ** 0.5
-        if rule.row_beta:
-            rows = rule.row_beta * rows + (1 - rule.row_beta) * (step**2).mean(1, keepdims=True)
-            step = step / np.sqrt(rows)
-            step = step / np.sqrt((step**2).mean())
         param = param - rule.lr * (0.2 * step + rule.weight_decay * param)
     return param
 
 
 @pytest.mark.parametrize("path", [*COMPILED, "torch-eager"])
-@pytest.mark.parametrize("options", [{}, {"nesterov": False, "rounds": 3, "row_beta": 0.9}])
+@pytest.mark.parametrize("options", [{}, {"nesterov": False, "rounds": 3}])
 def test_muon_in_float32_follows_its_formula_in_float64(options, path):
     rule = tw.Muon(0.5, 0.9, weight_decay=0.1, **options)
     expected = {name: by_formula(name, rule) for name in SHAPES}

@@ -22,20 +22,20 @@ STEPS = 120
 CLIP = Clip(norm=1.0)
 
 # What torch's fused AdamW is given.
-BASELINE = AdamW(lr=4e-3, betas=(0.7, 0.999), weight_decay=0.0)
+BASELINE = AdamW(lr=7e-3, betas=(0.7, 0.999), weight_decay=0.0)
 
 # The default entrants, tuned on the text workload. The race adds its own clip and schedule.
 TUNED: dict[str, Rule | Recipe] = {
     "adamw": BASELINE,
-    "shampoo": Shampoo(lr=8e-3, betas=(0.8, 0.99)),
-    "soap": SOAP(lr=8e-3, betas=(0.8, 0.95)),
-    "muon": Muon(lr=1.2e-2, momentum=0.8),
+    "shampoo": Shampoo(lr=1.2e-2, betas=(0.75, 0.95), block_size=128),
+    "soap": SOAP(lr=1.1e-2, betas=(0.75, 0.95), block_size=128),
+    "muon": Muon(lr=3.5e-2, momentum=0.75, rounds=3),
 }
 
 # Starting points for the other rules. One that is in neither table keeps its own defaults.
 UNTUNED: dict[str, Rule | Recipe] = {
-    "adam": Adam(lr=4e-3, betas=(0.7, 0.999)),
-    "qhadam": QHAdam(lr=4e-3, betas=(0.9, 0.999), nus=(0.7, 1.0)),
+    "adam": Adam(lr=7e-3, betas=(0.7, 0.999)),
+    "qhadam": QHAdam(lr=7e-3, betas=(0.9, 0.999), nus=(0.7, 1.0)),
     "adafactor": Adafactor(lr=5e-2, beta1=0.7),
     "sgd": SGD(lr=0.3, momentum=0.9),
     "qhm": QHM(lr=1.0, momentum=0.9),

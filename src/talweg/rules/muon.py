@@ -24,11 +24,8 @@ class Muon(MatrixRule):
     The factor gives the step AdamW's usual size, so that AdamW's rate serves. It is
     `torch.optim.Muon` with `adjust_lr_fn="match_rms_adamw"`, in float32 where that has bfloat16.
 
-    Args:
-        rounds: Takes this many rounds, each with coefficients fitted to it, in place of the five.
-        row_beta: Divides each row of the step by its root mean square, averaged over steps with
-            this beta, and then scales the step to a root mean square of 0.2 (NorMuon; Li et al.,
-            arXiv 2510.05491).
+    With `rounds`, it takes that many in place of the five, each with coefficients fitted to it.
+    Three train about as well, for two thirds of the products.
     """
 
     lr: Rate = 1e-3
@@ -37,7 +34,6 @@ class Muon(MatrixRule):
     weight_decay: Rate = 0.0
     _: KW_ONLY
     rounds: Size | None = None
-    row_beta: Beta | None = None
 
     def companion(self) -> Rule:
         return AdamW(self.lr, (self.momentum, 0.99), weight_decay=self.weight_decay)
@@ -46,26 +42,19 @@ class Muon(MatrixRule):
         return layout.matrices()
 
     def slots(self, shape: Shape) -> dict[str, Slot]:
-        rows = {} if self.row_beta is None else {"rows": Slot((*shape[:-1], 1))}
-        return {"m": Slot(shape)} | rows
+        return {"m": Slot(shape)}
 
     def scalars(self, xp: Ops, step: Array) -> Scalars:
         c = self.at(xp, step)
-        row_beta = 0.0 if c.row_beta is None else c.row_beta
-        return Scalars(lr=c.lr, beta=c.momentum, row_beta=row_beta, shrink=c.lr * c.weight_decay)
+        return Scalars(lr=c.lr, beta=c.momentum, shrink=c.lr * c.weight_decay)
 
     def update(
         self, xp: Ops, grad: Array, param: Array, state: State, c: Scalars
     ) -> tuple[Array, State]:
-        new = {"m": average(state["m"], grad, c.beta)}
-        ahead = average(new["m"], grad, c.beta) if self.nesterov else new["m"]
+        m = average(state["m"], grad, c.beta)
+        ahead = average(m, grad, c.beta) if self.nesterov else m
         unit = ahead * (1 / (xp.norm(ahead) + 1e-7))
         rounds = fitted_rounds(self.rounds) if self.rounds else _ROUNDS
         direction = orthogonalise(xp, unit, rounds, stretch=bool(self.rounds))
-        gain = math.sqrt(max(grad.shape[-2:]))
-        if "rows" in state:
-            squares = xp.mean(direction * direction, -1)
-            new["rows"] = average(state["rows"], squares, c.row_beta)
-            gain = 1 / (xp.sqrt(new["rows"]) + 1e-8)
-            gain = gain / (xp.sqrt(xp.mean(squares * gain * gain, -2)) + 1e-8)
-        return -(c.lr * 0.2 * gain) * direction - c.shrink * param, new
+        rate = c.lr * (0.2 * math.sqrt(max(grad.shape[-2:])))
+        return -rate * direction - c.shrink * param, {"m": m}
