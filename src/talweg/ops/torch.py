@@ -80,6 +80,13 @@ class TorchOps(Ops):
     def take_columns(self, x: Array, order: Array) -> Array:
         return x.gather(-1, order.expand(x.shape))
 
+    def transpose(self, x: Array) -> Array:
+        return x.mT
+
+    def matmul(self, a: Array, b: Array) -> Array:
+        stacks = a.ndim == b.ndim == 3 and len(a) == len(b)
+        return torch.bmm(a, b) if stacks else torch.matmul(a, b)
+
     def matmul_add(self, c: Array, a: Array, b: Array, keep: Array, scale: Array) -> Array:
         if a.ndim == 3 and isinstance(keep, int | float) and isinstance(scale, int | float):
             return torch.baddbmm(c, a, b, beta=keep, alpha=scale)
