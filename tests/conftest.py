@@ -1,3 +1,4 @@
+import gc
 import os
 
 # Compiling is most of what JAX and TensorFlow cost here. XLA's own rewrites, which can change the
@@ -7,3 +8,9 @@ os.environ.setdefault(
     "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true "
     "--xla_cpu_parallel_codegen_split_count=1",
 )
+
+
+def pytest_collection_finish():
+    """With three frameworks imported, each full pass of the collector takes most of a second."""
+    gc.freeze()
+    gc.set_threshold(20_000)

@@ -1,5 +1,6 @@
 """talweg's optimiser as a `torch.optim.Optimizer`."""
 
+import contextlib
 import copy
 import os
 import pickle
@@ -9,6 +10,10 @@ from dataclasses import dataclass, replace
 import pytest
 import torch
 from torch import nn
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
 from torch_helpers import (
     Tied,
     assert_identical,
@@ -241,6 +246,39 @@ def test_lazy_mode_touches_only_the_rows_present(rule):
     torch.testing.assert_close(table[[1, 3]], rows)
     assert_identical(table[[0, 2, 4, 5]], start[[0, 2, 4, 5]])
     assert "lazy" in lazy.explain().rows[0].path
+
+
+@every_rule
+def test_a_step_is_the_same_in_any_of_torchs_modes(rule):
+    modes = [
+        contextlib.nullcontext,
+        torch.inference_mode,
+        lambda: torch.autocast("cpu"),
+        torch.profiler.profile,
+    ]
+    runs = [leaves((6, 9), (4,)) for _ in range(len(modes) + 1)]
+    optimizers = [Optimizer(params, tw.Recipe(rule, clip=tw.Clip())) for params in runs]
+    compiled = torch.compile(lambda: optimizers[-1].step(), backend="eager")
+    for step in range(4):
+        for params in runs:
+            set_grads(params, step)
+        for mode, optimizer in zip(modes, optimizers, strict=False):
+            with mode():
+                optimizer.step()
+        compiled()
+    for params in runs[1:]:
+        assert_identical(params, runs[0])
+
+
+def test_global_hooks_and_the_profiler_see_the_step():
+    optimizer, calls = Optimizer(leaves((3,)), tw.SGD()), []
+    for register in (register_optimizer_step_pre_hook, register_optimizer_step_post_hook):
+        with register(lambda *_: calls.append(1)):
+            optimizer.step()
+    with torch.profiler.profile() as profile:
+        optimizer.step()
+    assert len(calls) == 2
+    assert any(event.name.startswith("Optimizer.step#") for event in profile.events())
 
 
 @dataclass(frozen=True)

@@ -27,9 +27,9 @@ BASELINE = AdamW(lr=7e-3, betas=(0.7, 0.999), weight_decay=0.0)
 # The default entrants, tuned on the text workload. The race adds its own clip and schedule.
 TUNED: dict[str, Rule | Recipe] = {
     "adamw": BASELINE,
-    "shampoo": Shampoo(lr=1.2e-2, betas=(0.75, 0.95), block_size=128),
+    "shampoo": Shampoo(lr=1.1e-2, betas=(0.6, 0.95), block_size=128),
     "soap": SOAP(lr=1.1e-2, betas=(0.75, 0.95), block_size=128),
-    "muon": Muon(lr=3.5e-2, momentum=0.75, rounds=3),
+    "muon": Muon(lr=3e-2, momentum=0.78, rounds=3),
 }
 
 # Starting points for the other rules. One that is in neither table keeps its own defaults.

@@ -83,7 +83,7 @@ class Optimizer(torch.optim.Optimizer):
         request, self._request = self._request, None
         if request is None:
             self._check_plain_step()
-        with torch.set_grad_enabled(False):
+        with torch.set_grad_enabled(False), torch._C._DisableAutocast():
             run = self._prepare()
             norm = run.step(self._books, bool(request), request.clipped_norm if request else None)
         if request:
