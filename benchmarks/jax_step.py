@@ -7,10 +7,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-import shapes
-from timing import at_most, interleave, show
 
 import talweg as tw
+from benchmarks import shapes
+from benchmarks.timing import at_most, interleave, show
 
 
 def arrays(named: shapes.Shapes, seed: int) -> dict[str, jax.Array]:

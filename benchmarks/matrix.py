@@ -1,5 +1,6 @@
 """Shampoo, SOAP and Muon in torch, refreshes included, beside their peers and their floor."""
 
+import math
 from collections.abc import Callable
 
 import pytorch_optimizer
@@ -49,32 +50,52 @@ def product_flops(rule: tw.Rule, shapes: Shapes) -> float:
     """Of the matrix products that an average step asks for. Decompositions are not counted."""
     step = with_fresh_gradients(tw.torch.Optimizer(parameters(shapes), rule, fused=False), 2)
     step(), step()
-    with FlopCounterMode(display=False) as counter:
+    in_place = {torch.ops.aten.baddbmm_: lambda c, a, b, **_: 2 * math.prod(a) * b[-1]}
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)  # the counter sees only its own thread
+    with FlopCounterMode(display=False, custom_mapping=in_place) as counter:
         for _ in range(EVERY):
             step()
+    torch.set_num_threads(threads)
     return counter.get_total_flops() / EVERY
 
 
-def compare(width: int, layers: int, rounds: int) -> None:
-    shapes, rows = matrices(width, layers), []
-    a, b, c = torch.randn(3, PRODUCT, PRODUCT, device=DEVICE)
+def against_peers(shapes: Shapes, rounds: int, targets: bool) -> None:
+    rows = []
     for rule, target, peers in CASES:
         optimizers = [tw.torch.Optimizer(parameters(shapes), rule)]
         optimizers += [peer(parameters(shapes)) for peer in peers]
         steps = {str(i): with_fresh_gradients(x) for i, x in enumerate(optimizers)}
-        steps["product"] = lambda: torch.mm(a, b, out=c)
         calls = getattr(rule, "refresh_every", 1)
-        ours, *theirs, product = interleave(steps, rounds=rounds, calls=calls).values()
-        flops = product_flops(rule, shapes)
-        floor, speed_up = flops / (2 * PRODUCT**3) * product, min(theirs) / ours
-        verdict = at_least(speed_up, target) if width == 128 else speed_up
-        rows.append([rule.name, ours, min(theirs), verdict, floor, f"{floor / ours:.0%}"])
-    title = f"Width {width}, {len(shapes)} matrices, {WHERE}"
-    rate = f"{2 * PRODUCT**3 / product / 1e6:.0f} GFLOP/s"
-    columns = ["rule", "ms", "peer, ms", "speed-up", f"floor at {rate}, ms", "floor's share"]
-    show(title, columns, rows)
+        ours, *theirs = interleave(steps, rounds=rounds, calls=calls).values()
+        speed_up = min(theirs) / ours
+        rows.append(
+            [rule.name, ours, min(theirs), at_least(speed_up, target) if targets else speed_up]
+        )
+    show(f"{describe(shapes)}, beside the peers", ["rule", "ms", "peer, ms", "speed-up"], rows)
+
+
+def against_floor(shapes: Shapes, rounds: int) -> None:
+    a, b, c = torch.randn(3, PRODUCT, PRODUCT, device=DEVICE)
+    steps = {"product": lambda: torch.mm(a, b, out=c)}
+    for rule, *_ in CASES:
+        steps[rule.name] = with_fresh_gradients(tw.torch.Optimizer(parameters(shapes), rule))
+    product, *times = interleave(steps, rounds=rounds, calls=EVERY).values()
+    rate, rows = 2 * PRODUCT**3 / product, []
+    for (rule, *_), ms in zip(CASES, times, strict=True):
+        floor = product_flops(rule, shapes) / rate
+        rows.append([rule.name, ms, floor, f"{floor / ms:.0%}"])
+    columns = ["rule", "ms", "floor, ms", "floor's share"]
+    show(f"{describe(shapes)}, beside their products at {rate / 1e6:.0f} GFLOP/s", columns, rows)
+
+
+def describe(shapes: Shapes) -> str:
+    return f"{len(shapes)} matrices of width {min(map(min, shapes.values()))}, {WHERE}"
 
 
 if __name__ == "__main__":
-    compare(128, layers=4, rounds=7)
-    compare(512, layers=1, rounds=2 if DEVICE.type == "cpu" else 7)
+    narrow, wide, few = matrices(128), matrices(512, layers=1), 2 if DEVICE.type == "cpu" else 7
+    against_peers(narrow, rounds=7, targets=True)
+    against_floor(narrow, rounds=7)
+    against_peers(wide, rounds=few, targets=False)
+    against_floor(wide, rounds=few)

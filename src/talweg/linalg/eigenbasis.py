@@ -13,8 +13,8 @@ _NULL = {"float32": 2e-6, "float64": 1e-9}  # shares of the largest eigenvalue t
 
 def find_basis(xp: Ops, a: Array) -> tuple[Array, Array]:
     """The eigenvectors, or the identity where the solver fails."""
-    a, finite = _normalised(xp, a)
-    negated, basis = xp.eigh(-a)
+    finite = _finite(xp, a)
+    negated, basis = xp.eigh(xp.where(finite, -_normalised(xp, a), 0.0))  # it may hang on NaN
     solved = finite & _finite(xp, basis)
     basis = xp.where(solved, basis, xp.eye(a.shape[-1], a))
     basis = _along_axes(xp, basis, _is_null(xp, -negated[:, None, :]))
@@ -26,13 +26,12 @@ def improve_basis(xp: Ops, a: Array, basis: Array) -> tuple[Array, Array, Array]
 
     Returns the new basis, the old position (n, 1, k) of each of its columns, and the success.
     """
-    a, finite = _normalised(xp, a)
-    image = xp.matmul(a, basis)
+    image = xp.matmul(_normalised(xp, a), basis)
     order = xp.argsort(-xp.sum(basis * image, -2))
     image = xp.take_columns(image, order)
     improved = xp.qr(image)
     lengths = abs(xp.sum(improved * image, -2))  # of what each column adds to those before it
-    solved, null = finite & _finite(xp, lengths), _is_null(xp, lengths)
+    solved, null = _finite(xp, lengths), _is_null(xp, lengths)
 
     def mend() -> Array:
         # A column that adds nothing has come out as noise, and starts from its old self instead.
@@ -59,11 +58,9 @@ def _is_null(xp: Ops, values: Array) -> Array:
     return values <= _NULL[xp.dtype(values)] * xp.max(values, -1)
 
 
-def _normalised(xp: Ops, a: Array) -> tuple[Array, Array]:
-    """`a` with entries of at most 1, or zeros if it is not finite: solvers may hang on NaN."""
-    finite = _finite(xp, a)
+def _normalised(xp: Ops, a: Array) -> Array:
     largest = xp.max(a, (-2, -1))
-    return xp.where(finite & (largest > 0), a / largest, 0.0), finite
+    return a / xp.where(largest > 0, largest, 1.0)
 
 
 def _finite(xp: Ops, a: Array) -> Array:

@@ -47,7 +47,7 @@ def solution(
         shift = xp.where(usable, shift, 1.0)
         root, ok, delta = _METHODS[method](xp, flush(xp, unit), p, shift, relative_damping)
         root = root * xp.where(usable, scale ** (-1 / p), np.nan)
-        return Solution(root, ok & xp.isfinite(xp.sum(root * 0, MATRIX)), delta * scale)
+        return Solution(root, ok & xp.isfinite(xp.sum(root, MATRIX)), delta * scale)
 
 
 def _eigh(xp: Ops, a: Array, p: int, damping: Array, relative_damping: float) -> Solution:

@@ -66,7 +66,8 @@ def _cells(result: Result, standing: Standing) -> dict[str, str]:
         middle, low, high = (
             show(x) if x < math.inf else missing for x in (figure.median, figure.low, figure.high)
         )
-        return f"{middle}\n{low}–{high}" if len(runs) > 1 and figure.low < math.inf else middle
+        span = f"{low}–{high}" if figure.high < math.inf else f"at best {low}"
+        return f"{middle}\n{span}" if len(runs) > 1 and figure.low < math.inf else middle
 
     cells = {
         "entrant": standing.name,

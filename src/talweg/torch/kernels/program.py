@@ -13,6 +13,8 @@ from talweg.ops.torch import accumulate_gram, xp
 from talweg.torch.kernels.kernel import Backend, Grid, How, Operand, pack
 from talweg.torch.kernels.schedule import Call, Schedule
 
+_VIEWS = ("input", "transpose")  # their results may be overwritten before they are copied
+
 Values = dict[int, Any]
 Commit = Callable[[], object]
 """Writes what has been computed. It allocates nothing, and has no way to fail."""
@@ -54,7 +56,10 @@ class Program:
             for index in finished:
                 del values[index]
         products = [[values[arg] for arg in nodes[new].args] for new in schedule.in_place]
-        copies = [(values[old], values[new].clone()) for old, new in schedule.copies.items()]
+        copies = [
+            (values[old], values[new].clone() if nodes[new].op in _VIEWS else values[new])
+            for old, new in schedule.copies.items()
+        ]
         launch, operands = self._bind(schedule.last, grid, given, values)
 
         def commit(_keep_alive: object = operands) -> None:

@@ -36,6 +36,7 @@ class Schedule:
         self.trace, self.nodes, self.shape, self.scattered = trace, trace.nodes, shape, scattered
         outputs = {old: new for old, new in outputs.items() if old != new}
         users = self._users(outputs)
+        self._inlined = self._cheap_to_inline(users, set(outputs.values()))
         self.inputs = [i for i in {*users, *outputs} if self.nodes[i].op == "input"]
         self.in_place = [new for old, new in outputs.items() if self._adds_to(old, new, users)]
         rest = {old: new for old, new in outputs.items() if new not in self.in_place}
@@ -60,10 +61,22 @@ class Schedule:
             return False
         return len(self.shape) == 3 and all(self.nodes[arg].shape is None for arg in args[2:])
 
+    def _cheap_to_inline(self, users: Mapping[int, list[int]], outputs: set[int]) -> set[int]:
+        """Pointwise nodes with one value a row or fewer, which only kernels read."""
+        inlined: set[int] = set()
+        for index, readers in reversed(list(users.items())):
+            op, _, _, shape, _ = self.nodes[index]
+            cheap = op in POINTWISE and shape and shape[-1] == 1 and index not in outputs
+            if cheap and all(i in inlined or self._is_full(i) for i in readers):
+                inlined.add(index)
+        return inlined
+
+    def _is_full(self, index: int) -> bool:
+        return self.nodes[index].op in POINTWISE and self.nodes[index].shape == self.shape
+
     def is_fused(self, index: int) -> bool:
         """Whether the node exists only inside kernels, unless one stores it."""
-        node = self.nodes[index]
-        return index in self.scattered or (node.op in POINTWISE and node.shape == self.shape)
+        return index in self.scattered or index in self._inlined or self._is_full(index)
 
     def _sum(self, index: int) -> How | None:
         node, rank = self.nodes[index], len(self.shape)

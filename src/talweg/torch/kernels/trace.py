@@ -139,6 +139,8 @@ class Trace(Ops):
             raise Unfusable("the rule sums over a whole tensor")
         rank = len(x.shape)
         axes = tuple(sorted(i % rank for i in ((axis,) if isinstance(axis, int) else axis)))
+        if all(i > 0 and x.shape[i] == 1 for i in axes):
+            return x
         outer = tuple(i for i in axes if i < rank - 2)
         if outer and outer != axes:  # a kernel sums within matrices only
             return self.sum(self.sum(x, axes[len(outer) :]), outer)
