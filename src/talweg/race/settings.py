@@ -18,7 +18,7 @@ from talweg.rules import (
 )
 from talweg.schedules import WarmupStableDecay
 
-STEPS = 120
+STEPS = 100
 CLIP = Clip(norm=1.0)
 
 # What torch's fused AdamW is given.
