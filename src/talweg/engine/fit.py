@@ -11,17 +11,21 @@ _FORMAT = "format version "
 _SHOWN = 4
 
 
+def check_version(version: int, what: str) -> None:
+    if version != FORMAT_VERSION:
+        raise ValueError(
+            f"{what} has format version {version}, and this talweg reads version "
+            f"{FORMAT_VERSION}: upgrade talweg"
+        )
+
+
 def check_state(plan: Plan, found: Mapping[str, Any]) -> None:
     """Raise ValueError unless `found` is state for this plan.
 
     It has the keys of `RunState.named`, and values with a `shape` and a `dtype`.
     """
     for version in (key.removeprefix(_FORMAT) for key in found if key.startswith(_FORMAT)):
-        if version != str(FORMAT_VERSION):
-            raise ValueError(
-                f"the optimiser's state has format version {version}, and this talweg reads "
-                f"version {FORMAT_VERSION}: upgrade talweg"
-            )
+        check_version(int(version), "the optimiser's state")
     if differences := list(_differences(plan, found)):
         raise ValueError(
             "the optimiser's state does not fit these parameters and this recipe (each array is "

@@ -12,7 +12,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from talweg.engine.fit import check_state
+from talweg.engine.fit import check_state, check_version
 from talweg.engine.functional import blank_state
 from talweg.engine.parameters import Parameter
 from talweg.engine.plan import FORMAT_VERSION, Entry, Plan
@@ -66,11 +66,7 @@ class Saved:
                 )
             return None
         manifest = json.loads(np.asarray(store[_MANIFEST]).tobytes())
-        if manifest["version"] > FORMAT_VERSION:
-            raise ValueError(
-                f"the saved state has format version {manifest['version']}, and this talweg reads "
-                f"up to version {FORMAT_VERSION}: upgrade talweg"
-            )
+        check_version(manifest["version"], "the saved state")
         wanted = [str(index) for index in range(manifest["arrays"])]
         if missing := [key for key in wanted if key not in present]:
             raise ValueError(f"the saved state is damaged: it lacks array {missing[0]}")

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from talweg.engine.fit import check_version
 from talweg.engine.plan import FORMAT_VERSION, Entry
 from talweg.engine.tally import Tally
 from talweg.recipe import foreign
@@ -60,7 +61,7 @@ def take_apart(
     state_dict: Mapping[str, Any], tables: Sequence[Mapping[str, Any]], groups: Groups
 ) -> Saved:
     """The saved state by position, and the tables that the groups should have with it."""
-    _check_version(state_dict.get(_VERSION, FORMAT_VERSION))
+    check_version(state_dict.get(_VERSION, FORMAT_VERSION), "the optimiser's state")
     if missing := {"state", "param_groups"} - state_dict.keys():
         raise ValueError(f"this is not an optimiser's state dict: it has no {missing.pop()!r}")
     saved = state_dict["param_groups"]
@@ -71,7 +72,7 @@ def take_apart(
     if not all(_RECORD in table for table in saved):
         return _from_foreign(saved, states, tables, groups)
     records = [json.loads(table[_RECORD]) for table in saved]
-    _check_version(records[0][_VERSION])
+    check_version(records[0][_VERSION], "the optimiser's state")
     merged = [
         _merge(table, old, rule, record["lr_is_factor"])
         for table, old, rule, record in zip(tables, saved, groups.rules, records, strict=True)
@@ -154,14 +155,6 @@ def _unlike(entry: Entry, state: Found, optional: Sequence[str] = ()) -> list[st
         if (shape := tuple(getattr(state[key], "shape", ()))) != shapes[key]:
             problems.append(f"{key!r} has shape {shape}, not {shapes[key]}")
     return problems
-
-
-def _check_version(version: int) -> None:
-    if version != FORMAT_VERSION:
-        raise ValueError(
-            f"the optimiser's state has format version {version}, and this talweg reads version "
-            f"{FORMAT_VERSION}: upgrade talweg"
-        )
 
 
 def _merge(

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from talweg._config import WrongType, convert
+from talweg.engine.fit import check_version
 from talweg.engine.plan import FORMAT_VERSION
 from talweg.engine.report import sparsity_stats
 from talweg.engine.routing import select_pruned
@@ -77,11 +78,7 @@ class Pruner:
         """State that does not fit is refused, and the pruner stays as it was."""
         if state_dict.keys() != self.state_dict().keys():
             raise ValueError(f"this is not a Pruner's state: its keys are {list(state_dict)!r:.80}")
-        if state_dict["version"] != FORMAT_VERSION:
-            raise ValueError(
-                f"the pruner's state has format version {state_dict['version']}, and this talweg "
-                f"reads version {FORMAT_VERSION}: upgrade talweg"
-            )
+        check_version(state_dict["version"], "the pruner's state")
         saved = state_dict["masks"]
         for name in self._masks | saved:
             found, needed = _mask_of(saved, name), _mask_of(self._masks, name)
