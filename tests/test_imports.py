@@ -73,7 +73,7 @@ def test_imports_run_one_way(part):
 
 def test_only_drivers_and_backends_import_a_framework():
     for module in TREES:
-        backend = module.parts[0] in ("ops", "nn") and module.name in FRAMEWORKS
+        backend = module.parts[0] in ("ops", "nn") and module.name.split("_")[0] in FRAMEWORKS
         if not backend and module.parts[0] not in ("torch", "jax", "keras", "race"):
             assert not FRAMEWORKS & {name[0] for name in imports(module)}, module
 

@@ -202,7 +202,7 @@ class _Step:
         xp = self.xp
 
         def renew() -> tuple[State, Array]:
-            new, failed = self.share(functools.partial(rule.refresh, xp))(state, c)
+            new, failed = self.share(functools.partial(phases.refresh, xp, rule))(state, c)
             failures = xp.astype(xp.sum(xp.astype(failed, "int32")), "int32")
             return {key: new[key] for key in rule.refreshed}, failures
 

@@ -32,6 +32,12 @@ def observe(xp: Ops, rule: Rule, grad: Array, state: State, c: Scalars) -> State
     return rule.observe(xp, grad, state, c) if isinstance(rule, Preconditioner) else {}
 
 
+def refresh(xp: Ops, rule: Preconditioner, state: State, c: Scalars) -> tuple[State, Array]:
+    """A rule's refresh, in full precision: under TF32 no iterative root converges."""
+    with xp.full_precision() as exact:
+        return rule.refresh(exact, state, c)
+
+
 def finish(
     xp: Ops, delta: Array, param: Array, stored_as: str, mask: Array, carry: Array
 ) -> tuple[Array, Array]:

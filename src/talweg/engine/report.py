@@ -1,16 +1,21 @@
 """What `explain()` returns, and the sparsity that `stats()` reports."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from talweg.engine.plan import Entry
 
+_DESCRIPTION = ("parameter", "shape", "role", "rule", "precision", "layout", "blocks")
+
 
 @dataclass(frozen=True)
 class Row:
-    """How one parameter is trained. `sparsity` is None if it is not pruned."""
+    """How one parameter is trained.
+
+    `sparsity` is None if it is not pruned, and `precision` is empty unless its rule has a choice.
+    """
 
     name: str
     shape: tuple[int, ...]
@@ -21,6 +26,7 @@ class Row:
     state_bytes: int
     path: str
     sparsity: float | None
+    precision: str = ""
 
 
 @dataclass(frozen=True, repr=False)
@@ -47,15 +53,15 @@ class Explanation:
         return text in repr(self)
 
     def __repr__(self) -> str:
-        table = [
-            ["parameter", "shape", "role", "rule", "layout", "blocks", "state", "sparsity", "path"]
-        ]
+        table = [[*_DESCRIPTION, "state", "sparsity", "path"]]
         for row in self.rows:
             sparsity = "" if row.sparsity is None else f"{row.sparsity:.1%}"
-            start = [row.name, _times(row.shape) or "()", row.role, row.rule, row.layout]
-            table.append([*start, row.blocks, format_bytes(row.state_bytes), sparsity, row.path])
+            start = [row.name, _times(row.shape) or "()", row.role, row.rule, row.precision]
+            end = [format_bytes(row.state_bytes), sparsity, row.path]
+            table.append([*start, row.layout, row.blocks, *end])
         overall = "" if self.sparsity is None else f"{self.sparsity:.1%}"
-        table.append(["total", "", "", "", "", "", format_bytes(self.state_bytes), overall, ""])
+        blanks = [""] * (len(_DESCRIPTION) - 1)
+        table.append(["total", *blanks, format_bytes(self.state_bytes), overall, ""])
         columns = [column for column in zip(*table, strict=True) if any(column[1:])]
         padded = [[cell.ljust(max(map(len, column))) for cell in column] for column in columns]
         return "\n".join("  ".join(line).rstrip() for line in zip(*padded, strict=True))
@@ -64,15 +70,18 @@ class Explanation:
 def explain(
     entries: Sequence[Entry],
     paths: Sequence[str],
+    accelerated: Iterable[bool],
     kept: Mapping[str, int],
     held: Sequence[int] | None = None,
 ) -> Explanation:
     """The table, given each entry's execution path and the weights that each mask keeps.
 
-    `held` is the state that this process has of each entry, in bytes, if that is not all of it.
+    `accelerated` says which entries are on an accelerator. `held` is the state that this process
+    has of each entry, in bytes, if that is not all of it.
     """
     held = held or [entry.state_bytes for entry in entries]
-    return Explanation(tuple(_row(*row, kept) for row in zip(entries, paths, held, strict=True)))
+    rows = zip(entries, paths, accelerated, held, strict=True)
+    return Explanation(tuple(_row(*row, kept) for row in rows))
 
 
 def sparsity_stats(kept: Mapping[str, int], sizes: Mapping[str, int]) -> dict[str, Any]:
@@ -93,7 +102,7 @@ def format_bytes(count: float) -> str:
     return f"{count:.1f} TiB"
 
 
-def _row(entry: Entry, path: str, held: int, kept: Mapping[str, int]) -> Row:
+def _row(entry: Entry, path: str, accelerated: bool, held: int, kept: Mapping[str, int]) -> Row:
     parameter, size = entry.parameter, entry.parameter.layout.size
     stacks = entry.stacks if entry.view else ()
     return Row(
@@ -106,6 +115,7 @@ def _row(entry: Entry, path: str, held: int, kept: Mapping[str, int]) -> Row:
         state_bytes=held,
         path=path,
         sparsity=1 - kept.get(entry.name, size) / size if entry.pruned else None,
+        precision=entry.rule.precision_for(entry.dtype, accelerated),
     )
 
 

@@ -46,9 +46,12 @@ def explain(
 
     It allocates nothing, and `params` may be what `jax.eval_shape` gives.
     """
-    entries = Leaves(params).plan(as_recipe(recipe), layouts).entries
+    leaves = Leaves(params)
+    entries = leaves.plan(as_recipe(recipe), layouts).entries
     kept = {} if state is None else _kept(_masks(state))
-    return report.explain(entries, ["xla"] * len(entries), kept)
+    return report.explain(
+        entries, ["xla"] * len(entries), map(xp.on_accelerator, leaves.arrays), kept
+    )
 
 
 def to_sparse(params: PyTree, state: PyTree) -> dict[str, BCOO]:

@@ -98,7 +98,9 @@ class Optimizer(keras.optimizers.Optimizer):
     def explain(self) -> report.Explanation:
         """A printable table of how each variable is trained."""
         run = self._built_run()
-        return report.explain(run.plan.entries, run.paths(), run.read()[1].kept(backend.xp))
+        params, state = run.read()
+        accelerated = map(backend.xp.on_accelerator, params)
+        return report.explain(run.plan.entries, run.paths(), accelerated, state.kept(backend.xp))
 
     def _pruned(self) -> dict[str, tuple[Variable, np.ndarray]]:
         """Each pruned variable and its mask, by name."""

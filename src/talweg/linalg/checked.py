@@ -43,7 +43,7 @@ def inverse_root(
     """(A + δI)^(−1/p) of symmetric positive semi-definite matrices (..., n, n).
 
     δ = damping + relative_damping·λmax. `a` is an array of NumPy, torch, JAX or TensorFlow. It and
-    `damping` may be traced. Half precision gives a float32 root.
+    `damping` may be traced. Half precision gives a float32 root. No product is rounded to TF32.
 
     The residual is a Frobenius norm, measured on the returned root. `converged` means that it is
     below 0.05 in float32 or 1e-4 in float64, which bounds the root's relative error by about as
@@ -57,8 +57,8 @@ def inverse_root(
         raise TypeError("inverse_root: relative_damping cannot be traced") from None
     xp = namespace(a)
     a = _matrices(xp, np.asarray(a) if framework_of(a) == "numpy" else a)
-    root, ok, delta = solution(xp, a, given.p, given.method, given.damping, relative_damping)
-    with np.errstate(all="ignore"):
+    with xp.full_precision() as xp, np.errstate(all="ignore"):
+        root, ok, delta = solution(xp, a, given.p, given.method, given.damping, relative_damping)
         residual, doubt = _residual(xp, root, a, delta, given.p)
         converged = ok & (residual + doubt < _TOLERANCE[xp.dtype(a)])
     return InverseRoot(root, residual[..., 0, 0], converged[..., 0, 0])

@@ -11,25 +11,49 @@ Round = tuple[float, float, float]
 """(a, b, c): a round maps each singular value x to ax + bx³ + cx⁵."""
 
 _OBLONG = 1.5  # from this ratio of sides on, iterating on the small side takes fewer products
-_LEG = 3  # rounds on the small side before float32's errors in it, which compound, start to show
+_LEG = 3  # rounds on the small side before the errors in it, which compound, start to show
 _MARGIN = 1.01  # for rounding, above the largest singular value
 _CUSHION = 0.024  # no value is folded below this share of the largest
+_FLOOR = 1e-4  # a matrix is stretched as if its largest value's square were at least this
+
+# A stretch measures (XXᵀ)², which float16 would lose to underflow. So X is first enlarged as far as
+# the range allows (15⁴ < 65,504), and the floor is above what underflow can still hide.
+_HALF_HEADROOM, _HALF_FLOOR = 15, 5e-4
 
 
-def orthogonalise(xp: Ops, x: Array, rounds: Sequence[Round], *, stretch: bool = False) -> Array:
+def orthogonalise(
+    xp: Ops, x: Array, rounds: Sequence[Round], *, stretch: bool = False, half: bool = False
+) -> Array:
     """Push the singular values of each matrix in a stack from (0, 1] towards 1.
 
     With `stretch`, each matrix is first scaled so that its largest is near 1, which saves a round.
+
+    With `half`, the products are in float16. That is as fast as bfloat16, and has three more bits,
+    without which the rounds on the small side of an oblong matrix diverge.
     """
-    rows, columns = x.shape[-2:]
-    leg = _LEG if max(rows, columns) > _OBLONG * min(rows, columns) else 1
+    dtype, leg, floor = xp.dtype(x), _LEG, _FLOOR
+    if half and stretch:
+        x, floor = x * _HALF_HEADROOM, _HALF_FLOOR * _HALF_HEADROOM**2
+        leg = 2  # the fitted rounds that go with a stretch are steeper, and magnify errors more
+    if half:
+        result = _iterate(xp, xp.astype(x, "float16"), rounds, leg, floor if stretch else None)
+        return xp.astype(result, dtype)
+    with xp.full_precision() as exact:
+        return _iterate(exact, x, rounds, leg, floor if stretch else None)
+
+
+def _iterate(xp: Ops, x: Array, rounds: Sequence[Round], leg: int, floor: float | None) -> Array:
+    """The rounds in the type of `x`, up to `leg` at a time, after a stretch if it has a `floor`."""
+    (rows, columns), dtype = x.shape[-2:], xp.dtype(x)
+    leg = leg if max(rows, columns) > _OBLONG * min(rows, columns) else 1
     # The short leg goes first, while the matrix is at its worst conditioned.
     for end in reversed(range(len(rounds), 0, -leg)):
         xt = xp.transpose(x)
         gram = xp.matmul(x, xt) if rows <= columns else xp.matmul(xt, x)
-        if stretch and end <= leg:
-            scale = 1 / xp.maximum(xp.sqrt(xp.norm(xp.matmul(gram, gram))), 1e-4)
-            factor = _factor(xp, gram * scale, rounds[:end]) * xp.sqrt(scale)
+        if floor and end <= leg:
+            scale = 1 / xp.maximum(xp.sqrt(xp.norm(xp.widen(xp.matmul(gram, gram)))), floor)
+            factor = _factor(xp, xp.astype(xp.widen(gram) * scale, dtype), rounds[:end])
+            factor = xp.astype(xp.widen(factor) * xp.sqrt(scale), dtype)
         else:
             factor = _factor(xp, gram, rounds[max(end - leg, 0) : end])
         x = xp.matmul(factor, x) if rows <= columns else xp.matmul(x, factor)
@@ -65,10 +89,9 @@ def _flattest(low: float, high: float) -> Round:
 
 def _factor(xp: Ops, gram: Array, rounds: Sequence[Round]) -> Array:
     """The symmetric Q for which QX is X after these rounds, from S = XXᵀ alone."""
-    identity = xp.eye(gram.shape[-1], gram)
     product = None
     for done, (a, b, c) in enumerate(rounds, 1):
-        factor = xp.matmul_add(gram, gram, gram, b, c) + a * identity
+        factor = xp.quadratic(gram, a, b, c)
         product = factor if product is None else xp.matmul(product, factor)
         if done < len(rounds):
             gram = xp.matmul(xp.matmul(factor, gram), factor)

@@ -42,6 +42,14 @@ class Ops:
         """Whether `numpy.asarray` can read `x` now and without a transfer."""
         return False
 
+    def on_accelerator(self, x: Array) -> bool:
+        """Whether `x` is on a GPU or the like, as far as can be told before anything runs."""
+        return False
+
+    def by_device(self, x: Array, cpu: Callable[[], T], accelerator: Callable[[], T]) -> T:
+        """Run the branch for the device of `x`. Both return the same shapes and types."""
+        return accelerator() if self.on_accelerator(x) else cpu()
+
     def bitcast(self, x: Array, dtype: str) -> Array:
         """The same bits, read as another type of the same width."""
         return x.view(dtype)
@@ -49,6 +57,10 @@ class Ops:
     def real(self, x: Array) -> Array:
         """`x`, typically a step count, in the widest float type."""
         return self.astype(x, self.widest_float(x))
+
+    def widen(self, x: Array) -> Array:
+        """`x` in float32 or wider."""
+        return x if self.dtype(x) == "float64" else self.astype(x, "float32")
 
     def round_to(self, x: Array, dtype: str) -> Array:
         """The values that `x` would have if stored as `dtype`, still in its own type."""
@@ -162,14 +174,28 @@ class Ops:
         """The columns of each matrix (..., r, c), in that matrix's `order` (..., 1, c)."""
         return self.lib.take_along_axis(x, order, axis=-1)
 
-    # Matrices. A decomposition that fails returns NaN in place of raising.
+    # Matrices. A decomposition that does not converge returns NaN in place of raising.
+
+    def full_precision(self) -> AbstractContextManager["Ops"]:
+        """Gives a namespace whose float32 products are not rounded to TF32, whatever is allowed."""
+        return nullcontext(self)
 
     def matmul(self, a: Array, b: Array) -> Array:
         return self.lib.matmul(a, b)
 
+    def wide_matmul(self, a: Array, b: Array) -> Array:
+        """The product in float32 or wider, without a rounding to the type of its factors."""
+        return self.matmul(self.widen(a), self.widen(b))
+
     def matmul_add(self, c: Array, a: Array, b: Array, keep: Array, scale: Array) -> Array:
         """keep·c + scale·ab, in one pass where the framework can."""
         return keep * c + scale * self.matmul(a, b)
+
+    def quadratic(self, x: Array, a: float, b: float, c: float) -> Array:
+        """aI + bX + cX² of stacks. The terms may cancel, so they are added in float32 or wider."""
+        wide = self.widen(x)
+        total = b * wide + c * self.wide_matmul(x, x) + a * self.eye(x.shape[-1], wide)
+        return self.astype(total, self.dtype(x))
 
     def gram_add(self, c: Array, x: Array, keep: Array, scale: Array) -> Array:
         """keep·c + scale·xxᵀ, of which only the lower triangle need be right: see `mirror`."""

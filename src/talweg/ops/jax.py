@@ -19,6 +19,16 @@ class JaxOps(Ops):
     def wide_types(self) -> AbstractContextManager[Any]:
         return jax.enable_x64(True)
 
+    def on_accelerator(self, x: Array) -> bool:
+        try:
+            return any(device.platform != "cpu" for device in x.devices())
+        except (AttributeError, TypeError):  # it is traced, or not yet on any device
+            return jax.default_backend() != "cpu"
+
+    def by_device(self, x: Array, cpu: Callable[[], T], accelerator: Callable[[], T]) -> T:
+        """A traced array has no device yet, so the compiler chooses."""
+        return jax.lax.platform_dependent(cpu=cpu, default=accelerator)
+
     def round_to(self, x: Array, dtype: str) -> Array:
         # XLA may drop a pair of casts as "excess precision"; it must honour the barrier.
         return jax.lax.optimization_barrier(x.astype(dtype)).astype(x.dtype)
@@ -28,6 +38,10 @@ class JaxOps(Ops):
 
     def matmul(self, a: Array, b: Array) -> Array:
         return jnp.matmul(a, b, precision=jax.lax.Precision.HIGHEST)
+
+    def wide_matmul(self, a: Array, b: Array) -> Array:
+        highest, wide = jax.lax.Precision.HIGHEST, jnp.promote_types(a.dtype, jnp.float32)
+        return jnp.matmul(a, b, precision=highest, preferred_element_type=wide)
 
     def cond(self, condition: Array, then: Callable[[], T], otherwise: Callable[[], T]) -> T:
         if not isinstance(condition, jax.core.Tracer):

@@ -1,6 +1,7 @@
 """The namespace on TensorFlow tensors, eager or in a graph."""
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import tensorflow as tf
@@ -46,6 +47,12 @@ class TensorFlowOps(Ops):
 
     def astype(self, x: Array, dtype: str) -> Array:
         return tf.cast(_tensor(x), dtype)
+
+    def on_accelerator(self, x: Array) -> bool:
+        """A tensor in a graph has no device yet, and TensorFlow prefers any accelerator it sees."""
+        if getattr(x, "device", ""):
+            return tf.DeviceSpec.from_string(x.device).device_type != "CPU"
+        return any(device.device_type != "CPU" for device in tf.config.get_visible_devices())
 
     def bitcast(self, x: Array, dtype: str) -> Array:
         return tf.bitcast(x, dtype)
@@ -99,6 +106,9 @@ class TensorFlowOps(Ops):
     def take_columns(self, x: Array, order: Array) -> Array:
         return tf.gather(x, order[..., 0, :], axis=-1, batch_dims=len(x.shape) - 2)
 
+    def full_precision(self) -> AbstractContextManager[Ops]:
+        return nullcontext(_FullPrecisionOps())
+
     def eigh(self, a: Array) -> tuple[Array, Array]:
         settings = _jacobi_settings(a)
         if settings is None:
@@ -120,6 +130,18 @@ class TensorFlowOps(Ops):
 
     def while_loop(self, condition: Callable[[T], Array], body: Callable[[T], T], carry: T) -> T:
         return tf.while_loop(condition, lambda values: (body(values),), (carry,))[0]
+
+
+class _FullPrecisionOps(TensorFlowOps):
+    """TensorFlow reads its TF32 switch while a graph runs, when no code of ours can set it.
+
+    So on an accelerator, float32 products are taken in float64, which the switch does not touch.
+    """
+
+    def matmul(self, a: Array, b: Array) -> Array:
+        if a.dtype != tf.float32 or not self.on_accelerator(a):
+            return tf.matmul(a, b)
+        return tf.cast(tf.matmul(tf.cast(a, tf.float64), tf.cast(b, tf.float64)), tf.float32)
 
 
 xp = TensorFlowOps()

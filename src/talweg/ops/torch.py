@@ -1,28 +1,35 @@
 """The namespace on torch tensors."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from itertools import pairwise
 from typing import Any
 
 import torch
 
 from talweg.ops.base import Array, Axes, Ops
+from talweg.ops.torch_precision import full_precision
 
 _BAND = 128  # rows; thinner products lose more in speed than they save in work
 
 
-def _device(like: Array) -> torch.device | None:
-    return like.device if isinstance(like, torch.Tensor) else None
+def _device(like: Array) -> torch.device | str:
+    """Never torch's default device, which says nothing of where the parameters are."""
+    return like.device if isinstance(like, torch.Tensor) else "cpu"
 
 
-def _attempt(solver: Callable[[torch.Tensor], Any], a: torch.Tensor) -> Any:
-    """The solver's result, or None if it gave up. Backends report that as any RuntimeError."""
+def _decompose(solver: Callable[[torch.Tensor], Any], a: torch.Tensor) -> Any:
+    """The solver's results, or None if it did not converge. A fault of the device is raised."""
     try:
-        return solver(a)
-    except (torch.OutOfMemoryError, NotImplementedError):
-        raise
-    except RuntimeError:
+        results = solver(a.cpu() if a.is_mps else a)  # MPS lacks the decompositions
+    except torch.linalg.LinAlgError:
         return None
+    return tuple(x.to(a.device) for x in results)
+
+
+def _is_slow_half(x: torch.Tensor) -> bool:
+    """Few CPUs multiply float16. Widening gives the same result, since sums are kept in float32."""
+    return x.dtype == torch.float16 and x.is_cpu
 
 
 class TorchOps(Ops):
@@ -32,13 +39,16 @@ class TorchOps(Ops):
         return str(x.dtype).removeprefix("torch.")
 
     def astype(self, x: Array, dtype: str) -> Array:
-        return torch.as_tensor(x, dtype=getattr(torch, dtype))
+        return torch.as_tensor(x, dtype=getattr(torch, dtype), device=_device(x))
 
     def widest_float(self, like: Array = None) -> str:
         return "float32" if getattr(like, "is_mps", False) else "float64"
 
     def in_host_memory(self, x: Array) -> bool:
         return x.is_cpu
+
+    def on_accelerator(self, x: Array) -> bool:
+        return not x.is_cpu
 
     def bitcast(self, x: Array, dtype: str) -> Array:
         return x.detach().view(getattr(torch, dtype))
@@ -53,9 +63,13 @@ class TorchOps(Ops):
         return torch.eye(n, dtype=like.dtype, device=like.device)
 
     def maximum(self, a: Array, b: Array) -> Array:
+        if isinstance(a, torch.Tensor) and isinstance(b, torch.Tensor):
+            return torch.maximum(a, b)  # unlike `clamp`, it takes a CPU scalar on any device
         return torch.clamp(a, min=b) if isinstance(a, torch.Tensor) else torch.clamp(b, min=a)
 
     def minimum(self, a: Array, b: Array) -> Array:
+        if isinstance(a, torch.Tensor) and isinstance(b, torch.Tensor):
+            return torch.minimum(a, b)
         return torch.clamp(a, max=b) if isinstance(a, torch.Tensor) else torch.clamp(b, max=a)
 
     def where(self, condition: Array, a: Array, b: Array) -> Array:
@@ -83,7 +97,17 @@ class TorchOps(Ops):
     def transpose(self, x: Array) -> Array:
         return x.mT
 
+    @contextmanager
+    def full_precision(self) -> Iterator[Ops]:
+        if torch.compiler.is_compiling():  # a compiled graph cannot set switches
+            yield self
+            return
+        with full_precision():
+            yield self
+
     def matmul(self, a: Array, b: Array) -> Array:
+        if _is_slow_half(a):
+            return self.wide_matmul(a, b).half()
         stacks = a.ndim == b.ndim == 3 and len(a) == len(b)
         return torch.bmm(a, b) if stacks else torch.matmul(a, b)
 
@@ -92,20 +116,27 @@ class TorchOps(Ops):
             return torch.baddbmm(c, a, b, beta=keep, alpha=scale)
         return super().matmul_add(c, a, b, keep, scale)
 
+    def quadratic(self, x: Array, a: float, b: float, c: float) -> Array:
+        wide = x.float() if _is_slow_half(x) else x
+        total = torch.baddbmm(wide, wide, wide, beta=b, alpha=c).to(x.dtype)
+        diagonal = total.diagonal(0, -2, -1)
+        diagonal.copy_(self.widen(diagonal) + a)
+        return total
+
     def gram_add(self, c: Array, x: Array, keep: Array, scale: Array) -> Array:
         if isinstance(keep, int | float) and isinstance(scale, int | float):
             return accumulate_gram(c.clone(), x, keep, scale)
         return super().gram_add(c, x, keep, scale)
 
     def eigh(self, a: Array) -> tuple[Array, Array]:
-        return _attempt(torch.linalg.eigh, a) or (a[..., 0] * torch.nan, a * torch.nan)
+        return _decompose(torch.linalg.eigh, a) or (a[..., 0] * torch.nan, a * torch.nan)
 
     def svd(self, a: Array) -> tuple[Array, Array, Array]:
-        result = _attempt(torch.linalg.svd, a)
+        result = _decompose(torch.linalg.svd, a)
         return result or (a * torch.nan, a[..., 0] * torch.nan, a * torch.nan)
 
     def qr(self, a: Array) -> Array:
-        result = _attempt(torch.linalg.qr, a)
+        result = _decompose(torch.linalg.qr, a)
         return result[0] if result else a * torch.nan
 
 

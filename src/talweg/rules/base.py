@@ -55,6 +55,10 @@ class Rule(Config, family="rule"):
         """Whether `update` depends on the parameter's value."""
         return not is_zero(self.weight_decay)
 
+    def precision_for(self, dtype: str, accelerated: bool) -> str:
+        """What `explain()` shows as the precision of a rule that has a choice of one."""
+        return ""
+
     def at(self, xp: Ops, step: Array) -> Scalars:
         """The hyper-parameters, with each schedule among them read at `step`."""
         return Scalars(**{key: evaluate(xp, getattr(self, key), step) for key in hints(type(self))})

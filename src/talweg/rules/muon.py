@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import KW_ONLY, dataclass
+from typing import Literal
 
 from talweg._config import Size
 from talweg.layout import Layout, Shape, View
@@ -22,10 +23,13 @@ class Muon(MatrixRule):
         θ ← θ − lr·(0.2·√max(rows, columns)·orthogonalise(N) + λθ)
 
     The factor gives the step AdamW's usual size, so that AdamW's rate serves. It is
-    `torch.optim.Muon` with `adjust_lr_fn="match_rms_adamw"`, in float32 where that has bfloat16.
+    `torch.optim.Muon` with `adjust_lr_fn="match_rms_adamw"`.
 
     With `rounds`, it takes that many in place of the five, each with coefficients fitted to it.
     Three train about as well, for two thirds of the products.
+
+    `precision` is that of the rounds' products: "float32", "half" (float16), or "auto", which is
+    float32 on a CPU and half on an accelerator. float64 weights keep float64 unless it is "half".
     """
 
     lr: Rate = 1e-3
@@ -34,6 +38,7 @@ class Muon(MatrixRule):
     weight_decay: Rate = 0.0
     _: KW_ONLY
     rounds: Size | None = None
+    precision: Literal["auto", "float32", "half"] = "auto"
 
     def companion(self) -> Rule:
         return AdamW(self.lr, (self.momentum, 0.99), weight_decay=self.weight_decay)
@@ -43,6 +48,10 @@ class Muon(MatrixRule):
 
     def slots(self, shape: Shape) -> dict[str, Slot]:
         return {"m": Slot(shape)}
+
+    def precision_for(self, dtype: str, accelerated: bool) -> str:
+        automatic = self.precision == "auto" and accelerated and dtype == "float32"
+        return "half" if automatic or self.precision == "half" else dtype
 
     def scalars(self, xp: Ops, step: Array) -> Scalars:
         c = self.at(xp, step)
@@ -54,7 +63,15 @@ class Muon(MatrixRule):
         m = average(state["m"], grad, c.beta)
         ahead = average(m, grad, c.beta) if self.nesterov else m
         unit = ahead * (1 / (xp.norm(ahead) + 1e-7))
-        rounds = fitted_rounds(self.rounds) if self.rounds else _ROUNDS
-        direction = orthogonalise(xp, unit, rounds, stretch=bool(self.rounds))
+        direction = xp.by_device(
+            unit,
+            cpu=lambda: self._orthogonalise(xp, unit, accelerated=False),
+            accelerator=lambda: self._orthogonalise(xp, unit, accelerated=True),
+        )
         rate = c.lr * (0.2 * math.sqrt(max(grad.shape[-2:])))
         return -rate * direction - c.shrink * param, {"m": m}
+
+    def _orthogonalise(self, xp: Ops, x: Array, accelerated: bool) -> Array:
+        rounds = fitted_rounds(self.rounds) if self.rounds else _ROUNDS
+        half = self.precision_for(xp.dtype(x), accelerated) == "half"
+        return orthogonalise(xp, x, rounds, stretch=bool(self.rounds), half=half)

@@ -109,8 +109,7 @@ class Shampoo(Kronecker):
         def retry(root: Array, pending: Array, dtype: str) -> tuple[Array, Array]:
             def attempt() -> tuple[Array, Array]:
                 relative = max(100 * self.relative_damping, 1e-4)
-                damping = xp.astype(c.damping, dtype)
-                again, solved = solve(xp, xp.astype(a, dtype), 4, self.root, damping, relative)
+                again, solved = solve(xp, xp.astype(a, dtype), 4, self.root, c.damping, relative)
                 again = xp.astype(again, xp.dtype(a))
                 return xp.where(pending & solved, again, root), pending & ~solved
 

@@ -212,12 +212,13 @@ def _refresh_in_parts(
     rule: Preconditioner, state: State, c: Scalars, shape: Shape
 ) -> tuple[State, Tensor]:
     """On a CPU, a decomposition hardly gains from threads, so each takes some of the blocks."""
+    refresh = partial(phases.refresh, xp, rule)
     count = threads.spare() if all(x.is_cpu for x in state.values()) else 1
     if count == 1 or shape[0] <= max(count // 2, 1) or math.prod(shape) < _WORTH_THREADS:
-        return rule.refresh(xp, state, c)
+        return refresh(state, c)
     pieces = [x.tensor_split(min(count, shape[0])) for x in state.values()]
     parts = [dict(zip(state, part, strict=True)) for part in zip(*pieces, strict=True)]
-    news, failed = zip(*threads.each([partial(rule.refresh, xp, x, c) for x in parts]), strict=True)
+    news, failed = zip(*threads.each([partial(refresh, x, c) for x in parts]), strict=True)
     return {key: torch.cat([new[key] for new in news]) for key in news[0]}, torch.cat(failed)
 
 

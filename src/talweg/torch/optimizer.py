@@ -13,6 +13,7 @@ from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimize
 from talweg.engine import report
 from talweg.engine.parameters import Parameter
 from talweg.engine.tally import Tally
+from talweg.ops.torch import xp
 from talweg.recipe import Recipe
 from talweg.recipe.recipe import as_recipe
 from talweg.rules import Rule
@@ -103,7 +104,8 @@ class Optimizer(torch.optim.Optimizer):
         run = self._prepare()
         with torch.no_grad():
             paths = run.paths(self._books.settle().step)
-        return report.explain(run.plan.entries, paths, run.kept(), run.held_bytes())
+        accelerated = map(xp.on_accelerator, run.params)
+        return report.explain(run.plan.entries, paths, accelerated, run.kept(), run.held_bytes())
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         if not isinstance(param_group, dict):

@@ -101,8 +101,8 @@ class _TrainStep:
                 share = _size(part) / examples if self._parts > 1 else 1.0
                 (loss * (share * weight)).backward()
             if examples:  # the mean of nothing is NaN, and has no weight
-                total = total + share * _wide(shards.local(loss.detach(), None).reshape(()))
-        return total if examples else torch.zeros_like(_wide(loss.detach()))
+                total = total + share * xp.widen(shards.local(loss.detach(), None).reshape(()))
+        return total if examples else torch.zeros_like(xp.widen(loss.detach()))
 
     def _syncing(self, wanted: bool) -> AbstractContextManager[Any]:
         return self._ddp.no_sync() if self._ddp and not wanted else nullcontext()
@@ -129,10 +129,6 @@ def _average(params: Sequence[Tensor], share: Any, clip: Clip | None, team: Team
     for param, grad, piece, users in zip(params, grads, pieces, used.tolist(), strict=True):
         param.grad = grad.copy_(piece.view(param.shape)) if users else None
     return global_norm(xp, unclipped) if clip else None
-
-
-def _wide(x: Tensor) -> Tensor:
-    return xp.astype(x, work_dtype(xp.dtype(x)))
 
 
 def _size(batch: Batch) -> int:

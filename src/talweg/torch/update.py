@@ -87,7 +87,8 @@ def compile_update(
 
     Without a `shape`, it is element-wise and serves tensors of any shapes.
     """
-    backend, trace, full = kernels.backend_for(device), Trace(work, shape is None), shape or (2,)
+    backend, full = kernels.backend_for(device), shape or (2,)
+    trace = Trace(work, flat=shape is None, accelerated=device.type != "cpu")
     arrays: dict[str, Array] = {k: trace.input(k, full, x == "bool") for k, x in scattered.items()}
     arrays |= {key: trace.input(key, size) for key, size in stacked.items()}
     new = update(trace, setting.traced(trace), arrays, work, scattered["param"])

@@ -30,7 +30,7 @@ _SPELLING = OPERATORS | {
     "maximum": "select(({0} < {1}) | ({1} != {1}), {1}, {0})",
     "minimum": "select(({0} > {1}) | ({1} != {1}), {1}, {0})",
     "where": "select({0}, {1}, {2})",
-    "round_to": "widen_{1}(narrow_{1}({0}))",
+    "round_to": "real(widen_{1}(narrow_{1}({0})))",
 }
 _PLACE = {
     "scattered": "start + row * stride",

@@ -37,7 +37,7 @@ _SPELLING = OPERATORS | {
     "maximum": "tl.maximum({0}, {1}, tl.PropagateNan.ALL)",
     "minimum": "tl.minimum({0}, {1}, tl.PropagateNan.ALL)",
     "where": "tl.where({0}, {1}, {2})",
-    "round_to": "round_{1}({0})",
+    "round_to": "round_{1}({0}).to(real)",
 }
 # The offset of each kind of operand, and which of its elements exist.
 _PLACE = {

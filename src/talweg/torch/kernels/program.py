@@ -3,6 +3,7 @@
 import math
 import operator
 from collections.abc import Callable, Hashable, Mapping
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -47,14 +48,8 @@ class Program:
             i: arrays[key] if key in arrays else number(key) for key, i in self._inputs.items()
         }
         values = dict(given)  # here a scattered input gives way to its stack, once one is made
-        for step, finished in zip(schedule.steps, self._finished, strict=True):
-            if isinstance(step, Call):
-                self._make(step, grid, given, values)
-            else:
-                _, args, static = nodes[step][:3]
-                values[step] = self._functions[step](*map(values.__getitem__, args), *static)
-            for index in finished:
-                del values[index]
+        with xp.full_precision() if schedule.trace.needs_full_precision else nullcontext():
+            self._compute(grid, given, values)
         products = [[values[arg] for arg in nodes[new].args] for new in schedule.in_place]
         copies = [
             (values[old], values[new].clone() if nodes[new].op in _VIEWS else values[new])
@@ -70,6 +65,16 @@ class Program:
                 old.copy_(new)
 
         return commit
+
+    def _compute(self, grid: Grid, given: Values, values: Values) -> None:
+        for step, finished in zip(self._schedule.steps, self._finished, strict=True):
+            if isinstance(step, Call):
+                self._make(step, grid, given, values)
+            else:
+                _, args, static = self._schedule.nodes[step][:3]
+                values[step] = self._functions[step](*map(values.__getitem__, args), *static)
+            for index in finished:
+                del values[index]
 
     def _make(self, call: Call, grid: Grid, given: Values, values: Values) -> None:
         made = {i: _output(grid, how, self._schedule.dtype(i)) for i, how in call.makes.items()}

@@ -65,7 +65,7 @@ class Schedule:
         """Pointwise nodes with one value a row or fewer, which only kernels read."""
         inlined: set[int] = set()
         for index, readers in reversed(list(users.items())):
-            op, _, _, shape, _ = self.nodes[index]
+            op, _, _, shape = self.nodes[index][:4]
             cheap = op in POINTWISE and shape and shape[-1] == 1 and index not in outputs
             if cheap and all(i in inlined or self._is_full(i) for i in readers):
                 inlined.add(index)
@@ -80,7 +80,7 @@ class Schedule:
 
     def _sum(self, index: int) -> How | None:
         node, rank = self.nodes[index], len(self.shape)
-        if node.op != "sum" or self.nodes[node.args[0]].shape != self.shape:
+        if node.op != "sum" or node.half or self.nodes[node.args[0]].shape != self.shape:
             return None
         kinds: dict[Shape, How] = {(rank - 1,): "rows", (rank - 2,): "columns"}
         kinds[rank - 2, rank - 1] = "all"
@@ -125,7 +125,7 @@ class Schedule:
         return Call(kernel, writer.numbers, [index for index, _ in writer.operands], makes)
 
     def dtype(self, index: int) -> str:
-        return "bool" if self.nodes[index].logical else self.trace.work
+        return self.trace.dtype_of(index)
 
 
 @dataclass
@@ -141,6 +141,9 @@ class _Writer:
     done: dict[int, int] = field(default_factory=dict)
 
     def line(self, index: int) -> int:
+        node = self.schedule.nodes[index]
+        if node.op == "astype" and not node.half and self._is_computed(index):
+            return self.line(node.args[0])  # a kernel widens whatever it loads
         if index not in self.done:
             self.lines.append(self._spell(index))
             self.done[index] = len(self.lines) - 1
@@ -151,9 +154,15 @@ class _Writer:
         if node.shape is None:
             self.numbers.append(index)
             return Line("number", (), (len(self.numbers) - 1, node.logical))
-        if node.op != "input" and self.schedule.is_fused(index) and index not in self.stored:
-            return Line(node.op, tuple(map(self.line, node.args)), node.static)
+        if self._is_computed(index):
+            op = "round_to" if node.op == "astype" else node.op
+            return Line(op, tuple(map(self.line, node.args)), node.static)
         return Line("load", (), (self.source(index),))
+
+    def _is_computed(self, index: int) -> bool:
+        """Whether this kernel computes the node, and does not load it."""
+        fused = self.schedule.nodes[index].op != "input" and self.schedule.is_fused(index)
+        return fused and index not in self.stored
 
     def source(self, index: int) -> int:
         """The operand that holds a node."""

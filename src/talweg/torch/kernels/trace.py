@@ -1,6 +1,7 @@
 """Records arithmetic as straight-line code, by running it on stand-ins for the arrays."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
@@ -11,7 +12,7 @@ from talweg.ops.base import Axes
 
 LOGICAL = frozenset({"lt", "le", "gt", "ge", "eq", "ne", "and_", "or_", "invert"})
 POINTWISE = LOGICAL | {"add", "sub", "mul", "truediv", "neg", "abs", "pow", "sqrt", "exp", "log"}
-POINTWISE |= {"sign", "maximum", "minimum", "where", "round_to"}
+POINTWISE |= {"sign", "maximum", "minimum", "where", "round_to", "astype"}
 """The operations that a kernel can hold, by their names in `operator` or in the namespace."""
 
 
@@ -20,13 +21,17 @@ class Unfusable(Exception):
 
 
 class Node(NamedTuple):
-    """One operation on earlier nodes. A number that the host knows has no `shape`."""
+    """One operation on earlier nodes. A number that the host knows has no `shape`.
+
+    A `half` node is stored as float16. Inside a kernel it has the working type, as all values do.
+    """
 
     op: str
     args: tuple[int, ...]
     static: tuple[Any, ...]
     shape: Shape | None
     logical: bool = False
+    half: bool = False
 
 
 def _operator(op: str, reflected: bool = False) -> Callable[..., "Tracer"]:
@@ -86,7 +91,7 @@ def _pointwise(op: str) -> Any:
 
 
 class Trace(Ops):
-    """The namespace that records. All its arrays have the type `work`, or are boolean.
+    """The namespace that records. Its arrays have the type `work`, or are float16 or boolean.
 
     Equal operations are recorded once. In a `flat` trace each array stands for tensors of any
     shapes, so only pointwise operations and the sum of everything make sense.
@@ -94,8 +99,9 @@ class Trace(Ops):
 
     lib = _Library()
 
-    def __init__(self, work: str, flat: bool) -> None:
-        self.work, self.flat = work, flat
+    def __init__(self, work: str, flat: bool, accelerated: bool) -> None:
+        self.work, self.flat, self._accelerated = work, flat, accelerated
+        self.needs_full_precision = False
         self.nodes: list[Node] = []
         self._known: dict[Node, int] = {}
 
@@ -113,7 +119,8 @@ class Trace(Ops):
         shapes = [shape for i in args if (shape := self.nodes[i].shape) is not None]
         shape = np.broadcast_shapes(*shapes) if shapes else None
         logical = op in LOGICAL or (op == "where" and self.nodes[args[-1]].logical)
-        return self._add(Node(op, args, static, shape, logical))
+        half = static == ("float16",) if op == "astype" else self._are_half(args)
+        return self._add(Node(op, args, static, shape, logical, half and not logical))
 
     sqrt, exp, log, sign = map(_pointwise, ("sqrt", "exp", "log", "sign"))
     maximum, minimum = _pointwise("maximum"), _pointwise("minimum")
@@ -124,12 +131,29 @@ class Trace(Ops):
         return self.pointwise("where", condition, a, b)
 
     def dtype(self, x: Array) -> str:
-        return "bool" if self.nodes[x.index].logical else self.work
+        return self.dtype_of(self.index(x))
+
+    def dtype_of(self, index: int) -> str:
+        node = self.nodes[index]
+        return "bool" if node.logical else "float16" if node.half else self.work
 
     def astype(self, x: Array, dtype: str) -> Array:
-        if dtype != self.work:
+        if dtype not in (self.work, "float16"):
             raise Unfusable(f"the rule converts to {dtype}")
-        return self.where(x, 1.0, 0.0) if self.nodes[self.index(x)].logical else x
+        if self.dtype(x) == "bool":
+            x = self.where(x, 1.0, 0.0)
+        return x if self.dtype(x) == dtype else self.pointwise("astype", x, static=(dtype,))
+
+    def widen(self, x: Array) -> Array:
+        return self.astype(x, self.work)
+
+    def on_accelerator(self, x: Array) -> bool:
+        return self._accelerated
+
+    def full_precision(self) -> AbstractContextManager[Ops]:
+        """Holds for all the products of the trace, which run later."""
+        self.needs_full_precision = True
+        return nullcontext(self)
 
     def round_to(self, x: Array, dtype: str) -> Array:
         return self.pointwise("round_to", x, static=(dtype,))
@@ -156,6 +180,9 @@ class Trace(Ops):
     def matmul_add(self, c: Array, a: Array, b: Array, keep: Array, scale: Array) -> Array:
         return self._whole("matmul_add", [c, a, b, keep, scale], _product_shape(a, b))
 
+    def quadratic(self, x: Array, a: float, b: float, c: float) -> Array:
+        return self._whole("quadratic", [x], x.shape, a, b, c)
+
     def gram_add(self, c: Array, x: Array, keep: Array, scale: Array) -> Array:
         return self._whole("gram_add", [c, x, keep, scale], c.shape)
 
@@ -163,7 +190,13 @@ class Trace(Ops):
         return self._whole("eye", [like], (n, n), n)
 
     def _whole(self, op: str, operands: list[Array], shape: Shape, *static: Any) -> Tracer:
-        return self._add(Node(op, tuple(map(self.index, operands)), static, shape))
+        args = tuple(map(self.index, operands))
+        return self._add(Node(op, args, static, shape, half=self._are_half(args)))
+
+    def _are_half(self, args: tuple[int, ...]) -> bool:
+        """Whether the arrays of numbers among these nodes are all float16, as their result is."""
+        arrays = (self.nodes[i] for i in args if self.nodes[i].shape is not None)
+        return {node.half for node in arrays if not node.logical} == {True}
 
     def _add(self, node: Node) -> Tracer:
         if node not in self._known:
