@@ -12,7 +12,7 @@ ROOT = Path(tw.__file__).parent
 LAYERS = [
     {"__main__"},
     {"cli"},
-    {"race"},
+    {"race", "doctor"},
     {"__init__"},
     {"keras"},
     {"torch", "jax", "nn"},

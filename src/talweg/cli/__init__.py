@@ -8,6 +8,7 @@ from typing import Annotated
 import typer
 
 import talweg
+from talweg import doctor
 from talweg.cli.catalogue import catalogue
 from talweg.cli.race import race
 from talweg.cli.show import show
@@ -16,6 +17,17 @@ app = typer.Typer(add_completion=False, rich_markup_mode="markdown")
 app.command("race")(race)
 app.command("show")(show)
 app.command("list")(catalogue)
+
+
+@app.command(
+    "doctor",
+    help=doctor.SUMMARY,
+    add_help_option=False,
+    context_settings={"allow_extra_args": True, "ignore_unknown_options": True},
+)
+def _doctor(context: typer.Context) -> int:
+    """It reads its own arguments, because it also runs where typer is not installed."""
+    return doctor.run(context.args)
 
 
 def run(arguments: list[str]) -> int:
