@@ -22,6 +22,15 @@ bench: .venv/dev.installed
 soak: .venv/dev.installed
 	$(BIN)/python -m benchmarks.soak $(ARGS)
 
+# A GPU machine often has its frameworks and no network, so .venv is built only if torch is missing.
+ifneq ($(filter gpu,$(MAKECMDGOALS)),)
+HAS_TORCH := $(shell $(PYTHON) -c "import importlib.util as u; print(u.find_spec('torch') or '')")
+endif
+.PHONY: gpu
+gpu: $(if $(HAS_TORCH),,.venv/dev.installed)
+	PYTHONPATH="$(CURDIR)/src$${PYTHONPATH:+:$$PYTHONPATH}" \
+		$(if $(HAS_TORCH),$(PYTHON),$(BIN)/python) -m benchmarks.gpu $(ARGS)
+
 # Installs one extra. An interrupted pip can leave half a package that it later takes for a whole
 # one, so an environment that still has its "unfinished" mark is built again from nothing.
 .venv/%.installed: pyproject.toml constraints.txt

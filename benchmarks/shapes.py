@@ -16,6 +16,15 @@ def transformer(width: int, layers: int, vocabulary: int, context: int) -> Shape
     return shapes | {"norm.weight": (width,), "norm.bias": (width,)}
 
 
+def llama(width: int, layers: int, vocabulary: int) -> Shapes:
+    """A Llama with a tied head, in the proportions of Llama 3.2 1B: four queries share a key."""
+    square, narrow, wide = (width, width), (width // 4, width), (4 * width, width)
+    block = {"query": square, "key": narrow, "value": narrow, "mix": square}
+    block |= {"gate": wide, "up": wide, "down": wide[::-1], "norm1": (width,), "norm2": (width,)}
+    blocks = {f"blocks.{i}.{name}.weight": x for i in range(layers) for name, x in block.items()}
+    return {"embedding.weight": (vocabulary, width), **blocks, "norm.weight": (width,)}
+
+
 def matrices(width: int, layers: int = 4) -> Shapes:
     """The hidden weights of a transformer."""
     each = _linear(width).items()
