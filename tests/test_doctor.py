@@ -4,6 +4,7 @@ import os
 import re
 import subprocess
 import sys
+from dataclasses import replace
 from importlib import metadata
 
 import numpy as np
@@ -54,6 +55,12 @@ def test_the_other_frameworks_pass_a_check_on_each_device(name, capsys):
     for device in framework.devices():
         assert worker.check_recipe(framework, RECIPES["Muon"], device)
     assert "xla" in capsys.readouterr().out.lower()
+
+
+def test_half_precision_is_shown_and_has_the_wider_limit(capsys):
+    half = tw.Recipe(replace(RECIPES["Muon"].rule, precision="half"))
+    assert worker.check_recipe(FRAMEWORKS["torch"](), half, "cpu")
+    assert "(limit 1e-02)  fused: Numba, half products" in capsys.readouterr().out
 
 
 def test_doing_nothing_or_leaving_out_the_clip_is_far_from_the_limit():

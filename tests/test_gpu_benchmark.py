@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from talweg.engine.report import Explanation
 from talweg.ops import host
 
 sys.path.append(str(Path(__file__).parents[1]))  # the benchmarks are not installed
@@ -51,7 +52,7 @@ def test_a_case_gives_a_row_for_each_kind_of_step(steps, rule):
 
 
 def test_a_row_shows_a_missed_target_and_both_peaks():
-    result = Result({"step": 3.0, "peer": 4.0}, 2**30, 2**29, "Muon", "fused: Triton", 0)
+    result = Result({"step": 3.0, "peer": 4.0}, 2**30, 2**29, "Muon", Explanation(()), 0)
     (row,) = table.rows(Case(MODELS[1], "Muon", layers=8), result, target=0.67)
     assert cells(row)[0] == "Llama 1B, 8/16 layers, 487M"
     assert cells(row)[5:8] == ["0.75 (target ≤ 0.67, MISSED)", "1024", "512"]

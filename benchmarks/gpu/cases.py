@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import talweg as tw
 from benchmarks import shapes
+from talweg.engine.report import Explanation
 from talweg.rules.base import Preconditioner
 
 LR, DECAY, CLIP = 1e-3, 0.01, 1.0
@@ -110,7 +111,7 @@ class Result(NamedTuple):
     peak: int | None
     peer_peak: int | None
     peer: str
-    path: str
+    explanation: Explanation
     root_failures: int
 
 

@@ -50,8 +50,8 @@ def measure(case: Case) -> Result:
     ms = interleave(steps, warm_up=2, wait=lambda: params[0].block_until_ready(), **case.turns)
     weights = sum(param.nbytes for param in params)
     peaks = [_bytes_needed(program) - 2 * weights for program in compiled.values()]
-    path = ", ".join(sorted({row.path for row in tw.jax.explain(recipe, params)}))
-    return Result(ms, *peaks, peer, path, tw.jax.stats(states["talweg"])["root_failures"])
+    failures = tw.jax.stats(states["talweg"])["root_failures"]
+    return Result(ms, *peaks, peer, tw.jax.explain(recipe, params), failures)
 
 
 def _peer(case: Case) -> tuple[str, optax.GradientTransformation]:

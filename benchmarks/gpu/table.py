@@ -23,7 +23,7 @@ _WIDTHS = {
     "ratio": 28,
     "peak MiB": 8,
     "peer's": 6,
-    "path": 13,
+    "path": 19,
 }
 
 
@@ -74,8 +74,10 @@ def run_case(worker: Worker, case: Case, deadline: float, target: float | None) 
 def rows(case: Case, result: Result, target: float | None) -> Iterator[str]:
     peer_ms = result.ms.get("peer")
     peaks = ["" if x is None else f"{x / 2**20:.0f}" for x in (result.peak, result.peer_peak)]
-    # A failed root is tried again, so the time is then not that of an ordinary refresh.
-    path = result.path + (f"; {result.root_failures} roots failed" if result.root_failures else "")
+    notes = (note for row in result.explanation for note in (row.path, row.precision) if note)
+    path = ", ".join(dict.fromkeys(notes))
+    if result.root_failures:  # they are tried again, so the time is not an ordinary refresh's
+        path += f"; {result.root_failures} roots failed"
     for phase in case.phases:
         ms, versus = result.ms[phase], ["", ""]
         if peer_ms:

@@ -42,8 +42,8 @@ def measure(case: Case) -> Result:
             steps["peer"] = _cycling(step, params, pool)
             step(), step()
     ms = interleave(steps, warm_up=0, **case.turns)
-    path = ", ".join(sorted({row.path for row in optimizer.explain()}))
-    return Result(ms, *peak, *peer_peak, peer, path, optimizer.stats()["root_failures"])
+    failures = optimizer.stats()["root_failures"]
+    return Result(ms, *peak, *peer_peak, peer, optimizer.explain(), failures)
 
 
 def _peer(case: Case, params: list[torch.Tensor]) -> tuple[str, Step | None]:

@@ -42,7 +42,7 @@ def check_recipe(framework: Framework, recipe: Recipe, device: str) -> bool:
     except Exception:
         print(f"FAILED\n{traceback.format_exc(limit=-5)}", end="")
         return False
-    precisions = {getattr(row, "precision", "") for row in explanation} - {""}
+    precisions = {row.precision for row in explanation} - {""}
     error, allowed = problem.error(recipe, result), 1e-2 if "half" in precisions else 1e-3
     passed = error <= allowed  # which is false for NaN
     notes = sorted({row.path for row in explanation}) + [f"{x} products" for x in precisions]
