@@ -34,7 +34,7 @@ def doctor(tmp_path):
             command, env=os.environ | {"PYTHONPATH": path}, capture_output=True, text=True
         )
         assert not done.stderr
-        versions, *sections, verdict = done.stdout.strip().split("\n\n")
+        versions, *sections, verdict = re.split(r"\n\n(?=\S)", done.stdout.strip())
         found = dict(section.split("\n", 1) for section in sections)
         return done.returncode, found | {"versions": versions, "verdict": verdict}
 

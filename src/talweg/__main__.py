@@ -14,7 +14,7 @@ def main() -> None:
         with needs("race"):
             from talweg import cli
         sys.exit(cli.run(sys.argv[1:]))
-    except ModuleNotFoundError as error:
+    except ImportError as error:
         sys.exit(f"talweg: {error}")
     except KeyboardInterrupt:
         sys.exit(130)

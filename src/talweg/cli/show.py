@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Annotated
 
 import numpy as np
-import yaml
 from typer import Argument, Option
 
 from talweg._config import Config
@@ -29,10 +28,12 @@ def show(
     ] = None,
 ) -> None:
     """Print a recipe with every default filled in, and plot its schedules."""
+    from talweg.recipe.formats import yaml  # the other commands work without PyYAML
+
     recipe = load(file)
     plot = plot or Path(f"{file.stem}-schedules.png")
     plot = Outputs([file]).claim(plot, "the plot", PICTURE_SUFFIXES)
-    print(yaml.safe_dump(recipe.to_dict(), sort_keys=False), end="")
+    print(yaml.dump(recipe.to_dict()), end="")
     _plot(panels(recipe), steps or horizon(recipe), file.name, plot)
     print(f"# Plot: {plot}")
 
