@@ -3,7 +3,7 @@
 import io
 import sys
 import warnings
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -17,6 +17,9 @@ app = typer.Typer(add_completion=False, rich_markup_mode="markdown")
 app.command("race")(race)
 app.command("show")(show)
 app.command("list")(catalogue)
+
+# The base class of typer's complaints is its own in new releases, and click's in old ones.
+_UsageError: Any = [c for c in typer.BadParameter.__mro__ if hasattr(c, "format_message")][-1]
 
 
 @app.command(
@@ -38,7 +41,7 @@ def run(arguments: list[str]) -> int:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: _say(f"warning: {message}")
             return app(arguments or ["--help"], prog_name="talweg", standalone_mode=False) or 0
-    except typer.TyperException as error:
+    except _UsageError as error:
         _say(error.format_message())
         return error.exit_code
     except OSError as error:
