@@ -21,6 +21,7 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import talweg as tw
+from talweg.jax import _placement
 
 STEPS = 5
 SHAPES = {"first": (6, 12), "second": (12, 6), "third": (6, 18), "bias": (18,)}
@@ -91,15 +92,14 @@ def under_pmap(recipe, devices):
 def on_mesh(recipe, devices, kind=AxisType.Auto):
     """Parameters and batches are both sharded, and the step is compiled once."""
     mesh, (params, batches) = mesh_of(devices, kind), problem()
-    replicate = partial(jax.reshard, out_shardings=NamedSharding(mesh, P()))
+    replicate = partial(jax.sharding.reshard, out_shardings=NamedSharding(mesh, P()))
     explicit = kind == AxisType.Explicit
     step = tw.jax.train_step((lambda p, b: loss(replicate(p), b)) if explicit else loss, recipe)
     params = put(params, mesh, "data")
     start = params, step.init(params)
     with jax.set_mesh(mesh):
         result = train(step, *start, put(batches, mesh, "data"))
-    for before, after in zip(*map(jax.tree.leaves, (start, result[:2])), strict=True):
-        assert before.sharding.is_equivalent_to(after.sharding, before.ndim)
+    assert_sharded_alike(result[:2], start)
     return result
 
 
@@ -222,6 +222,47 @@ def state_inherits_sharding():
             assert x.addressable_shards[0].data.size == x.size // 4
 
 
+def state_keeps_its_sharding_whatever_that_of_the_gradient():
+    """The parameters have one shape and different shardings, and must not be tied together."""
+    mesh = jax.make_mesh((2, 2), ("data", "model"), (AxisType.Auto,) * 2)
+    specs = {"a": (), "b": ("data",), "c": (None, "model")}
+    params = {name: put(np.eye(4), mesh, *spec) for name, spec in specs.items()}
+    grads = put(dict.fromkeys(specs, np.ones((4, 4))), mesh, "model", "data")
+    optimizer = tw.jax.optimizer(tw.SGD(lr=0.5, momentum=0.9))
+    state = optimizer.init(params)
+    assert_sharded_alike(optimizer.update(grads, state, params), (params, state))
+
+    def total(grads):
+        return optimizer.update(grads, state, params)[0]["b"].sum()
+
+    close(jax.grad(total)(grads)["b"], np.full((4, 4), -0.5))
+    close(
+        jax.vmap(total)(jax.tree.map(lambda x: jnp.stack([x, 2 * x]), grads)), np.array([-8, -16])
+    )
+
+
+def sharded_state_stays_so_without_sharding_groups():
+    mesh = mesh_of(2)
+    params, grads = put(np.eye(4), mesh, "data"), put(np.ones((4, 4)), mesh)
+    optimizer = tw.jax.optimizer(tw.QHM(lr=0.5))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setitem(sys.modules, "jax.extend.mlir.dialects.sdy", None)
+        _placement._grouping_primitive.cache_clear()
+        state = jax.jit(optimizer.init)(params)
+        program = jax.jit(optimizer.update).lower(grads, state, params)
+    _placement._grouping_primitive.cache_clear()
+    assert "sharding_group" not in program.as_text()
+    result = program.compile()(grads, state, params)
+    assert_sharded_alike(result, (params, optimizer.init(params)))
+    plain = jax.device_get((grads, state, params))
+    close(result[0], optimizer.update(*plain)[0])
+
+
+def assert_sharded_alike(result, expected):
+    for x, like in zip(*map(jax.tree.leaves, (result, expected)), strict=True):
+        assert x.sharding.is_equivalent_to(like.sharding, like.ndim), (x.sharding, like.sharding)
+
+
 def refreshes_are_divided():
     """Each of three devices decomposes three of the seven blocks."""
     params, batches = problem()
@@ -244,6 +285,8 @@ CHECKS = {
             a_loss_that_would_scale_the_gradient_is_refused,
             only_the_batch_is_sharded,
             state_inherits_sharding,
+            state_keeps_its_sharding_whatever_that_of_the_gradient,
+            sharded_state_stays_so_without_sharding_groups,
             refreshes_are_divided,
         )
     },

@@ -21,9 +21,10 @@ RAMP = tw.Prune(tw.schedules.SparsityRamp(final=0.5, end=6), every=2)
 _QUICK_COMPILER = {
     "xla_backend_optimization_level": 0,
     "xla_llvm_disable_expensive_passes": True,
-    "xla_cpu_use_fusion_emitters": False,
     "xla_cpu_parallel_codegen_split_count": 1,
 }
+if jax.__version_info__ < (0, 11):  # later compilers have only the slower emitters
+    _QUICK_COMPILER["xla_cpu_use_fusion_emitters"] = False
 quick_jit = partial(jax.jit, compiler_options=_QUICK_COMPILER)
 
 

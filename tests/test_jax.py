@@ -172,7 +172,10 @@ def test_injected_values_take_effect_without_compiling_again():
     try:
         update, _ = optimizer.update(one, state, one)
     finally:
-        jax.monitoring.unregister_event_duration_listener(listen)
+        if hasattr(jax.monitoring, "unregister_event_duration_listener"):
+            jax.monitoring.unregister_event_duration_listener(listen)
+        else:  # JAX 0.8.0
+            jax.monitoring.clear_event_listeners()
     assert (update, compiled) == (-0.25 * 1.5, [])
 
 

@@ -7,12 +7,13 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.experimental.shard_alike import shard_alike
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
 from talweg.engine.functional import Blank, Refresh
+from talweg.jax._placement import sharded_as
 from talweg.jax._tree import PyTree
 from talweg.ops import Array
+from talweg.ops.jax_versions import is_traced
 from talweg.rules.base import Scalars, State
 
 
@@ -38,9 +39,25 @@ def in_place(function: Callable[..., PyTree], like: PyTree, *args: Any) -> PyTre
     if mesh is None:
         return function(*args)
     if not mesh.explicit_axes:
-        return jax.tree.map(lambda new, old: shard_alike(new, old)[0], function(*args), like)
+        return jax.tree.map(sharded_as, function(*args), like)
     specs = jax.tree.map(lambda x: jax.typeof(x).sharding.spec, like)
     return _automatic(function, mesh, specs, *args)
+
+
+def beside(params: PyTree, batch: PyTree) -> PyTree:
+    """The parameters, replicated on the batch's mesh if it is explicit and they are on none.
+
+    JAX 0.8 cannot otherwise tell how their gradient is sharded.
+    """
+    mesh = mesh_of(batch)
+    if mesh is None or not mesh.explicit_axes:
+        return params
+
+    def place(x: Array) -> Array:
+        placed = not jax.typeof(x).sharding.mesh.empty
+        return x if placed else jax.sharding.reshard(x, NamedSharding(mesh, PartitionSpec()))
+
+    return jax.tree.map(place, params)
 
 
 def rows(x: Array, start: Array, count: int) -> Array:
@@ -81,12 +98,12 @@ def _like(param: Array, blank: Blank) -> Array:
     if not isinstance(param, jax.Array):
         return jnp.full(blank.shape, blank.fill, blank.dtype)
     array = jnp.full_like(param, blank.fill, blank.dtype)
-    undecided = isinstance(param, jax.core.Tracer) and (mesh := mesh_of(param)) and mesh.auto_axes
-    return shard_alike(array, param)[0] if undecided else array
+    undecided = is_traced(param) and (mesh := mesh_of(param)) and mesh.auto_axes
+    return sharded_as(array, param) if undecided else array
 
 
 def _known_sharding(x: Array) -> NamedSharding | None:
-    if isinstance(x, jax.core.Tracer):
+    if is_traced(x):
         mesh = mesh_of(x)
         return jax.typeof(x).sharding if mesh and mesh.are_all_axes_explicit else None
     return (

@@ -11,6 +11,7 @@ from talweg.jax._settings import AxisName
 from talweg.jax._tree import PyTree
 from talweg.ops import Array, work_dtype
 from talweg.ops.jax import vary, varying, xp
+from talweg.ops.jax_versions import all_gather_invariant
 from talweg.rules.base import Scalars, State
 
 
@@ -70,8 +71,10 @@ def divide(axis_name: AxisName, refresh: Refresh) -> Refresh:
         run = -(-blocks // replicas)
         mine = (jax.lax.axis_index(axis_name) * run + jnp.arange(run)) % blocks
         result = own(refresh({key: x[mine] for key, x in state.items()}, c), axis_name)
-        to = "invarying" if tracked(axis_name) else "varying"
-        gathered = jax.lax.all_gather(result, axis_name, tiled=True, to=to)
+        if tracked(axis_name):
+            gathered = all_gather_invariant(result, axis_name)
+        else:
+            gathered = jax.lax.all_gather(result, axis_name, tiled=True)
         return jax.tree.map(lambda x: x[:blocks], gathered)
 
     return divided

@@ -14,6 +14,7 @@ from talweg.engine.functional import RunState
 from talweg.jax._optimizer import PrunerState
 from talweg.jax._tree import Leaves, PyTree
 from talweg.ops.jax import xp
+from talweg.ops.jax_versions import is_traced
 from talweg.recipe.recipe import Recipe, as_recipe
 from talweg.rules import Rule
 
@@ -84,7 +85,7 @@ def _find(state: PyTree) -> tuple[list[RunState], list[RunState]]:
 def _plain(run: RunState) -> RunState:
     """The counts and masks, out of NNX's boxes, and of one replica where `pmap` stacks them."""
     run = run._replace(slots={}, carries={}).map(lambda x: jax.tree.leaves(x)[0])
-    if isinstance(run.tally.step, jax.core.Tracer):
+    if is_traced(run.tally.step):
         raise TypeError("the state is being traced: read it outside jit")
     first = (0,) * np.ndim(run.tally.step)
     if not first:

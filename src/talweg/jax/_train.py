@@ -68,7 +68,7 @@ def train_step(
 
     @jax.jit
     def step(params: PyTree, state: PyTree, batch: PyTree) -> tuple[PyTree, PyTree, Any, Array]:
-        mine = _replicas.own(params, axis_name)
+        mine = _replicas.own(_mesh.beside(params, batch), axis_name)
 
         def measure(batch: PyTree) -> _Measured:
             value, grads = differentiate(mine, batch)

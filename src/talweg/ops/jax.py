@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from talweg.ops.base import Array, Ops, T
+from talweg.ops.jax_versions import is_traced, to_varying, varying_axes
 
 
 class JaxOps(Ops):
@@ -44,7 +45,7 @@ class JaxOps(Ops):
         return jnp.matmul(a, b, precision=highest, preferred_element_type=wide)
 
     def cond(self, condition: Array, then: Callable[[], T], otherwise: Callable[[], T]) -> T:
-        if not isinstance(condition, jax.core.Tracer):
+        if not is_traced(condition):
             return super().cond(condition, then, otherwise)
         if not _in_shard_map():
             return jax.lax.cond(condition, then, otherwise)
@@ -70,7 +71,7 @@ def varying(tree: Any) -> frozenset[str]:
 
 def vary(tree: Any, axes: frozenset[str]) -> Any:
     """The same arrays, typed as varying along `axes`."""
-    return jax.tree.map(lambda x: jax.lax.pcast(x, tuple(axes - varying(x)), to="varying"), tree)
+    return jax.tree.map(lambda x: to_varying(x, tuple(axes - varying(x))), tree)
 
 
 def _outputs_varying(jitted: Any, *args: Any) -> frozenset[str]:
@@ -78,7 +79,7 @@ def _outputs_varying(jitted: Any, *args: Any) -> frozenset[str]:
 
 
 def _varying(types: Iterable[Any]) -> frozenset[str]:
-    return frozenset().union(*(x.manual_axis_type.varying for x in types))
+    return frozenset().union(*map(varying_axes, types))
 
 
 def _in_shard_map() -> bool:
