@@ -68,7 +68,11 @@ def check_mixed_float16_follows_applied_steps_through_an_overflow(folder):
     assert (stats["step"], stats["sparsity"]) == (5, 0.5)
     assert stats["lr"] == pytest.approx(0.01 * km.SCHEDULE(4))
     model.save(folder / "model.keras")
-    assert tw.keras.stats(keras.saving.load_model(folder / "model.keras")) == stats
+    loaded = tw.keras.stats(keras.saving.load_model(folder / "model.keras"))
+    for table in (stats, loaded):  # Keras 3.12 drops the model's name from a loaded path
+        by_tensor = table["sparsity_by_tensor"].items()
+        table["sparsity_by_tensor"] = {k.removeprefix(f"{model.name}/"): x for k, x in by_tensor}
+    assert loaded == stats
 
 
 def check_resume_is_bit_identical_from_both_kinds_of_file(folder):

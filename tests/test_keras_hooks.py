@@ -1,6 +1,7 @@
 """The private parts of Keras that talweg relies on. A new release of Keras fails here first."""
 
 import inspect
+import re
 import subprocess
 import sys
 
@@ -9,15 +10,11 @@ import pytest
 import tensorflow as tf
 
 import talweg as tw
+from talweg.keras import _hooks
 
 Optimizer = tw.keras.Optimizer
-HOOKS = [
-    "_filter_empty_gradients",
-    "_backend_apply_gradients",
-    "_backend_increment_gradient_accumulators",
-    "_backend_update_step",
-    "_update_model_variables_moving_average",
-]
+HOOKS = _hooks.OVERRIDDEN
+VERSION = re.escape(f"Keras {keras.__version__}")
 
 
 def test_these_are_all_the_private_methods_that_are_overridden():
@@ -58,7 +55,47 @@ def test_the_attributes_that_are_read():
     assert optimizer._model_variables_moving_average[last] is optimizer.variables[-1]
     assert optimizer._var_key(variables[0]) == optimizer._var_key(variables[0].value)
     assert optimizer._distribution_strategy is tf.distribute.get_strategy()
-    assert variables[0]._layout is None
+
+
+def owners(name):
+    return [cls for cls in keras.Optimizer.__mro__ if name in vars(cls)]
+
+
+@pytest.mark.parametrize("name", [*HOOKS, "_var_key", "_get_variable_index"])
+def test_a_keras_without_a_hook_is_refused_by_its_version(name, monkeypatch):
+    for cls in owners(name):
+        monkeypatch.delattr(cls, name)
+    with pytest.raises(RuntimeError, match=f"{VERSION}: its Optimizer has no {name}"):
+        Optimizer(tw.SGD())
+
+
+def test_a_keras_whose_hook_takes_other_arguments_is_refused(monkeypatch):
+    name = "_backend_update_step"
+    monkeypatch.setattr(owners(name)[0], name, lambda self, grads, variables: None)
+    with pytest.raises(RuntimeError, match=f"{VERSION}: .*{name} takes other arguments"):
+        Optimizer(tw.SGD())
+
+
+def test_a_keras_that_passes_over_the_hook_is_refused(monkeypatch):
+    optimizer, weight = Optimizer(tw.SGD()), keras.Variable(1.0)
+    monkeypatch.delattr(Optimizer, "_backend_update_step")
+    with pytest.raises(RuntimeError, match=f"{VERSION}: it called update_step"):
+        optimizer.apply([1.0], [weight])
+    assert weight.numpy() == 1
+
+
+def test_a_keras_without_a_private_attribute_is_refused(monkeypatch):
+    optimizer = Optimizer(tw.SGD())
+    del vars(optimizer)["_distribution_strategy"]
+    with pytest.raises(RuntimeError, match=f"{VERSION}: .* no _distribution_strategy"):
+        optimizer.build([keras.Variable(1.0)])
+
+    with keras.StatelessScope():
+        assert _hooks.in_stateless_scope()
+    assert not _hooks.in_stateless_scope()
+    monkeypatch.setitem(sys.modules, "keras.src.backend.common.stateless_scope", None)
+    with pytest.raises(RuntimeError, match=f"{VERSION}: it has no in_stateless_scope"):
+        _hooks.in_stateless_scope()
 
 
 @pytest.mark.parametrize("imports", ["keras, talweg", "talweg, keras"])

@@ -15,6 +15,7 @@ from talweg.engine import memory, report
 from talweg.engine.functional import Blank, blank_state
 from talweg.engine.plan import Plan
 from talweg.engine.tally import Tally
+from talweg.keras import _hooks
 from talweg.keras._backends import backend
 from talweg.keras._parameters import Variable, describe_all, is_trained, path
 from talweg.keras._run import Jit, Run
@@ -70,6 +71,7 @@ class Optimizer(keras.optimizers.Optimizer):
     ) -> None:
         recipe = as_recipe(recipe)
         _check_arguments(recipe, jit_compile, options)
+        _hooks.check_methods(Optimizer)
         # Keras would keep the rate in floatx, which may be float16. A callable stops it.
         super().__init__(learning_rate=float, **options)
         self.recipe = recipe
@@ -191,14 +193,14 @@ class Optimizer(keras.optimizers.Optimizer):
             )
         return self._run
 
-    # The step. These are private hooks of Keras, and tests/test_keras_hooks.py watches them.
+    # The step. These are private hooks of Keras, and _hooks.py checks that they are there.
 
     def _filter_empty_gradients(
         self, grads: Sequence[Any], variables: Sequence[Variable]
     ) -> tuple[list[Array], list[Variable]]:
         """The first thing that `apply` does, and so the place to check what it was given."""
         grads, variables = super()._filter_empty_gradients(grads, variables)
-        grads = [backend.as_gradient(*pair) for pair in zip(grads, variables, strict=True)]
+        grads = list(map(backend.as_gradient, grads, variables))  # torch 2.6 cannot compile a zip
         for grad, variable in zip(grads, variables, strict=True):
             _check_shape(variable, grad.shape, "gradient")
         return grads, variables
@@ -231,6 +233,10 @@ class Optimizer(keras.optimizers.Optimizer):
         by_entry = {entries[self._var_key(v)]: x for x, v in zip(grads, variables, strict=True)}
         run.apply(by_entry, None if self._reduced is None else self._reduced.clipped_norm)
 
+    def update_step(self, gradient: Array, variable: Variable, learning_rate: Array) -> NoReturn:
+        """Keras comes here, one variable at a time, only if it has passed over the hook above."""
+        raise _hooks.unsupported("it called update_step in place of _backend_update_step")
+
     @contextmanager
     def _taking_reduced(self, clipped_norm: Array) -> Iterator[None]:
         """Within this, `apply` takes gradients that are the same on all replicas."""
@@ -245,7 +251,8 @@ class Optimizer(keras.optimizers.Optimizer):
         super()._update_model_variables_moving_average(variables)
         run = self._built_run()
         for i, entry in run.plan.pruned():
-            average = self._model_variables_moving_average[self._get_variable_index(run.params[i])]
+            averages = _hooks.attribute(self, "_model_variables_moving_average")
+            average = averages[self._get_variable_index(run.params[i])]
             mask = run.value(run.state.masks[entry.name])
             average.assign(backend.xp.where(mask, run.value(average), 0.0))
 
@@ -311,7 +318,9 @@ class Optimizer(keras.optimizers.Optimizer):
 def find_optimizer(source: Any) -> Optimizer:
     """talweg's optimiser, given itself, a LossScaleOptimizer around it, or a model with either."""
     if isinstance(source, keras.Model):
-        getattr(source, "state_sync", lambda: None)()  # on JAX, fit holds the variables' values
+        # On JAX, fit holds the variables' values. Older releases of Keras have the second name.
+        if sync := getattr(source, "state_sync", None) or getattr(source, "jax_state_sync", None):
+            sync()
         source = getattr(source, "optimizer", None)
     source = getattr(source, "inner_optimizer", source)
     if not isinstance(source, Optimizer):

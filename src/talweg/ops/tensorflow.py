@@ -1,13 +1,16 @@
 """The namespace on TensorFlow tensors, eager or in a graph."""
 
+import warnings
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import tensorflow as tf
-from tensorflow.compiler.tf2xla.python import xla
 
 from talweg.ops.base import Array, Axes, Ops, T
+from talweg.ops.tensorflow_versions import maybe_in_xla, xla_solvers
+
+_JACOBI = {"max_iter": 100, "epsilon": 1e-15}
 
 
 def _tensor(x: Array) -> Array:
@@ -20,10 +23,21 @@ def _alike(a: Array, b: Array) -> tuple[Array, Array]:
     return tf.convert_to_tensor(a, dtype), tf.convert_to_tensor(b, dtype)
 
 
-def _jacobi_settings(a: Array) -> dict[str, Any] | None:
-    """Under XLA, tf.linalg's solvers stop at float32's accuracy. These go on to float64's."""
-    compiled = tf.__internal__.get_enclosing_xla_context() is not None
-    return {"max_iter": 100, "epsilon": 1e-15} if compiled and a.dtype == tf.float64 else None
+def _precise_solvers(a: Array) -> Any:
+    """Under XLA, tf.linalg's solvers stop at float32's accuracy. These go on to float64's.
+
+    The result is None where tf.linalg's are to be used.
+    """
+    if a.dtype != tf.float64 or not maybe_in_xla():
+        return None
+    if (solvers := xla_solvers()) is None:
+        warnings.warn(
+            f"talweg cannot set the tolerance of XLA's solvers in TensorFlow {tf.__version__}: if "
+            "this function is compiled by XLA, its float64 decompositions have only float32's "
+            "accuracy. jit_compile=False avoids that",
+            stacklevel=2,
+        )
+    return solvers
 
 
 def _polish(a: Array, values: Array, vectors: Array) -> Array:
@@ -110,16 +124,16 @@ class TensorFlowOps(Ops):
         return nullcontext(_FullPrecisionOps())
 
     def eigh(self, a: Array) -> tuple[Array, Array]:
-        settings = _jacobi_settings(a)
-        if settings is None:
+        xla = _precise_solvers(a)
+        if xla is None:
             return tf.linalg.eigh(a)
-        values, vectors = xla.self_adjoint_eig(a, lower=True, **settings)
+        values, vectors = xla.self_adjoint_eig(a, lower=True, **_JACOBI)
         values, vectors = tf.ensure_shape(values, a.shape[:-1]), tf.ensure_shape(vectors, a.shape)
         return values, _polish(a, values, vectors)
 
     def svd(self, a: Array) -> tuple[Array, Array, Array]:
-        settings = _jacobi_settings(a)
-        values, u, v = tf.linalg.svd(a) if settings is None else xla.svd(a, **settings)
+        xla = _precise_solvers(a)
+        values, u, v = tf.linalg.svd(a) if xla is None else xla.svd(a, **_JACOBI)
         values, u, v = map(tf.ensure_shape, (values, u, v), (a.shape[:-1], a.shape, a.shape))
         return u, values, self.transpose(v)
 

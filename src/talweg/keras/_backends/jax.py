@@ -10,7 +10,7 @@ import keras
 
 from talweg.engine import functional, memory
 from talweg.engine.functional import RunState
-from talweg.keras import _learner, _run
+from talweg.keras import _hooks, _learner, _run
 from talweg.keras._learner import Batch, Measured
 from talweg.keras._parameters import Variable
 from talweg.keras._run import Grads
@@ -29,12 +29,20 @@ def capacity() -> float:
 
 def replicas() -> int:
     distribution = keras.distribution.distribution()
-    return 1 if distribution is None else distribution.num_model_replicas
+    if distribution is None:
+        return 1
+    if hasattr(distribution, "num_model_replicas"):  # Keras 3.12 has not
+        return distribution.num_model_replicas
+    mesh = distribution.device_mesh
+    return mesh.shape[mesh.axis_names.index(distribution.batch_dim_name)]
 
 
 def building(optimizer: Any, variables: Sequence[Variable]) -> AbstractContextManager[Any]:
     """This is the last moment to refuse: an error in a step of `fit` loses the model's weights."""
     _check_clip(optimizer.recipe)
+    if keras.distribution.distribution() is not None:
+        for variable in variables:  # without its layout, a variable's state would not be sharded
+            _hooks.attribute(variable, "_layout")
     return nullcontext()
 
 

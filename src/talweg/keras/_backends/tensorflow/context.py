@@ -1,13 +1,14 @@
 """Variables and replicas under `tf.distribute`."""
 
-from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import keras
 import tensorflow as tf
 
 from talweg.engine import memory
+from talweg.keras import _hooks
 from talweg.keras._backends.tensorflow import slices
 from talweg.keras._parameters import Variable
 from talweg.ops import Array
@@ -26,15 +27,18 @@ def replicas() -> int:
     return tf.distribute.get_strategy().num_replicas_in_sync
 
 
-def building(optimizer: Any, variables: Sequence[Variable]) -> AbstractContextManager[Any]:
+@contextmanager
+def building(optimizer: Any, variables: Sequence[Variable]) -> Iterator[None]:
     """The scope in which the optimiser was made, which must be that of the variables."""
-    strategy = optimizer._distribution_strategy
+    strategy = strategy_of(optimizer)
     for variable in map(native, variables):
         if not strategy.extended.variable_created_in_scope(variable):
             raise ValueError(
                 f"{variable.name} and the optimiser were not made in the same strategy.scope()"
             )
-    return scope(strategy)
+    # Keras 3.12 cannot initialise a mirrored variable in a graph, so step out of any.
+    with tf.init_scope(), scope(strategy):
+        yield
 
 
 def restore(variable: Variable, array: Array) -> None:
@@ -77,9 +81,10 @@ def local(variable: Variable) -> tf.Variable:
     return variable
 
 
+def strategy_of(optimizer: Any) -> Any:
+    """The strategy in whose scope the optimiser was made."""
+    return _hooks.attribute(optimizer, "_distribution_strategy")
+
+
 def scope(strategy: Any) -> AbstractContextManager[Any]:
     return nullcontext() if strategy is tf.distribute.get_strategy() else strategy.scope()
-
-
-def in_xla() -> bool:
-    return tf.__internal__.get_enclosing_xla_context() is not None

@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from talweg.keras import _learner
 from talweg.keras._backends.tensorflow import slices
-from talweg.keras._backends.tensorflow.context import all_sum, replicas, scope
+from talweg.keras._backends.tensorflow.context import all_sum, replicas, scope, strategy_of
 from talweg.keras._learner import Batch, Measured, cut
 from talweg.ops import Array
 from talweg.ops.tensorflow import xp
@@ -25,7 +25,7 @@ class Learner(_learner.Learner):
             raise ValueError(
                 "the train step runs the replicas itself: call it outside strategy.run"
             )
-        strategy = self.inner._distribution_strategy
+        strategy = strategy_of(self.inner)
         whole = not any(_is_distributed(x) for x in tf.nest.flatten(batch))
         if whole:
             batch = _learner.as_tensors(batch)
@@ -38,7 +38,7 @@ class Learner(_learner.Learner):
         return tf.function(self._step, autograph=False, reduce_retracing=True)
 
     def _step(self, batch: Batch, whole: bool) -> tuple[Array, Array]:
-        strategy = self.inner._distribution_strategy
+        strategy = strategy_of(self.inner)
 
         def measure(batch: Batch) -> tuple[Array, Array, list[Array]]:
             if whole and replicas() > 1:

@@ -12,11 +12,12 @@ from talweg.engine.plan import Plan
 from talweg.engine.tally import Tally
 from talweg.keras import _run
 from talweg.keras._backends.tensorflow import slices
-from talweg.keras._backends.tensorflow.context import in_xla, local, native
+from talweg.keras._backends.tensorflow.context import local, native
 from talweg.keras._parameters import Variable
 from talweg.keras._run import Grads
 from talweg.ops import Array
 from talweg.ops.tensorflow import xp
+from talweg.ops.tensorflow_versions import maybe_in_xla
 from talweg.pruning import masks
 
 Update: TypeAlias = Callable[[Grads, Array], None]
@@ -52,7 +53,7 @@ class Run(_run.Run):
         if prune := self.plan.recipe.prune:
             due = (after.step > before.step) & masks.due(xp, prune, before.step)
             xp.cond(due, lambda: self._compiled_prune(before.step), lambda: None)
-        if self.may_warn and not in_xla():
+        if self.may_warn and not maybe_in_xla():
             xp.cond(after.alarming(before), lambda: self._call_back(after, before), lambda: None)
 
     @property
