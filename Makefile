@@ -41,3 +41,5 @@ gpu: $(if $(HAS_TORCH),,.venv/dev.installed)
 	$(INSTALL) torch
 	$(INSTALL) --editable ".[$*]"
 	@mv .venv/unfinished $@ && touch $@
+
+include versions.mk

@@ -20,6 +20,8 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 from packaging.version import Version
 
+from talweg import _extras
+
 ROOT = Path(__file__).parents[1]
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
 EXTRAS = PROJECT["optional-dependencies"]
@@ -169,14 +171,14 @@ def test_neither_the_import_nor_the_light_commands_load_a_framework():
     assert not loaded & {"torch", "numba", "triton", "jax", "optax", "keras", "tensorflow"}
 
 
-def test_each_lower_bound_is_the_release_that_is_tested():
+def test_the_pins_and_the_floors_in_error_messages_agree_with_the_declared_ranges():
     lines = (ROOT / "constraints.txt").read_text().splitlines()
     pairs = (line.split("==") for line in lines if not line.startswith("#"))
     pins = {canonicalize_name(name): Version(version) for name, version in pairs}
     assert not any(pin.local for pin in pins.values())
     public = [text for extra in EXTRAS if extra != "dev" for text in EXTRAS[extra]]
-    for need in map(Requirement, PROJECT["dependencies"] + public):
-        if need.name != "talweg":
-            pin = pins.get(need.name) or pins[f"{need.name}-cpu"]
-            (lowest,) = (Version(s.version).release for s in need.specifier if s.operator == ">=")
-            assert pin in need.specifier and pin.release[: len(lowest)] == lowest, need
+    needs = [x for x in map(Requirement, PROJECT["dependencies"] + public) if x.name != "talweg"]
+    assert all(pins[need.name] in need.specifier for need in needs)
+    floors = {canonicalize_name(_extras.distribution(k)): x for k, x in _extras.FLOORS.items()}
+    declared = {x.name: s.version for x in needs for s in x.specifier if s.operator == ">="}
+    assert floors == declared
