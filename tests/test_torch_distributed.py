@@ -36,6 +36,10 @@ def test_four_ranks_save_and_lose_one_and_two_ranks_go_on(tmp_path):
     launch("two", 2, tmp_path)
 
 
+def test_two_ranks_equal_one_process(tmp_path):
+    launch("pair", 2, tmp_path)
+
+
 def test_three_ranks_equal_one_process(tmp_path):
     launch("three", 3, tmp_path)
 

@@ -11,14 +11,24 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
+from fake_accelerator import DEVICE, accelerator
 from harness import RULES
 from torch import nn
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
-from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
-from torch.distributed.tensor import Shard
+from torch.distributed.tensor import DTensor, Shard
 from torch.nn.parallel import DistributedDataParallel
-from torch_helpers import Tied, assert_identical, loss_of, snapshot, through_a_file, tokens, train
+from torch_helpers import (
+    Tied,
+    assert_identical,
+    loss_of,
+    set_grads,
+    snapshot,
+    through_a_file,
+    tokens,
+    train,
+)
 
 import talweg as tw
 from talweg.torch import team
@@ -202,6 +212,73 @@ def check_fsdp1_is_refused():
             Optimizer(FullyShardedDataParallel(network(), **options), tw.Muon())
 
 
+def check_only_served_devices_reach_the_backend():
+    """NCCL serves no CPU, where FSDP2 offloads to. Here gloo serves nothing but the CPU."""
+    group, recipe = dist.new_group(backend="cpu:gloo"), full_recipe(RULES["shampoo"])
+
+    def train_on(device):
+        params = [x.detach().to(device).requires_grad_() for x in network().parameters()]
+        optimizer = Optimizer(params, recipe, process_group=group)
+        for step in range(3):
+            set_grads(params, step)
+            optimizer.step()
+        state = optimizer.state_dict()["state"]
+        return [x.detach().cpu() for x in (*params, state[0]["m_0"], state[2]["m_0"])]
+
+    with accelerator():
+        found = train_on(DEVICE)
+    torch.testing.assert_close(found, train_on("cpu"))
+
+
+def check_offloaded_state_stays_with_its_parameter():
+    """Its shard is on the CPU while its mesh is of another device, as under FSDP2's offload."""
+    mesh = DeviceMesh.from_group(dist.group.WORLD, "meta")
+    placed = DTensor.from_local(torch.empty(2, 3, device="meta"), mesh, [Shard(0)], run_check=False)
+    param = nn.Parameter(torch.zeros_like(placed, device="cpu"))
+    optimizer = Optimizer([param], tw.SGD(1.0, momentum=0.5))
+    for _ in range(2):
+        param.grad = torch.ones_like(param)
+        optimizer.step()
+        optimizer.load_state_dict(optimizer.state_dict())
+    assert_identical(optimizer.state[param]["m"].to_local(), torch.full((2, 3), 1.5))
+
+
+def check_grad_scaler_on_shards():
+    model, scaler = fsdp(network().float()), torch.amp.GradScaler("cpu")
+    twin = fsdp(network().float())
+    scaled, plain = (Optimizer(x, full_recipe(RULES["muon"])) for x in (model, twin))
+    for step in range(3):
+        scaled.zero_grad(), plain.zero_grad()
+        scaler.scale(loss_fn(model, share(batch(step).float()))).backward()
+        if step != 1:
+            loss_fn(twin, share(batch(step).float())).backward()
+            plain.step()
+        elif dist.get_rank() == 1:
+            next(model.parameters()).grad.to_local()[0, 0] = torch.inf
+        scaler.step(scaled)
+        scaler.update()
+    assert_identical(weights(model), weights(twin))
+
+
+def check_without_torchs_private_groups():
+    """Two models, each on a mesh of two axes that has half of the four ranks."""
+    names, recipe = ("models", "copies", "shards"), full_recipe(RULES["muon"])
+    mesh = init_device_mesh("cpu", (2, 1, 2), mesh_dim_names=names)["copies", "shards"]
+    for hidden in (False, True):
+        model = fully_shard(network(), mesh=mesh)
+        with pytest.MonkeyPatch.context() as patch:
+            if hidden:
+                patch.delattr(DeviceMesh, "_flatten")
+                patch.delattr(dist.ProcessGroup, "get_group_store", raising=False)
+                patch.delattr(dist.distributed_c10d, "_get_process_group_store")
+            optimizer = Optimizer(model, recipe)
+            step = train_step(loss_fn, model, optimizer)
+            for index in range(3):
+                step(batch(index).tensor_split(2)[dist.get_rank() % 2])
+            assert optimizer.state_dict()["state"][0]["m"].any()
+        torch.testing.assert_close(weights(model), alone(recipe, 3)[0], rtol=0, atol=1e-8)
+
+
 def checkpointed(wrap, name, folder, steps, load):
     model = wrap(network())
     optimizer = Optimizer(model, full_recipe(RULES[name]))
@@ -230,6 +307,7 @@ def four(folder):
         check_equals_one_process(lambda model: fsdp(model, (2, 2)), recipe, steps=3)
     by_column = lambda x: Shard(1) if x.shape[1:] == (8,) else None  # noqa: E731
     check_equals_one_process(lambda m: fsdp(m, shard_placement_fn=by_column), recipe, steps=3)
+    check_without_torchs_private_groups()
     for name in SAVED:
         checkpointed(fsdp, name, folder, range(4), load=False)
     model = DistributedDataParallel(network())
@@ -252,10 +330,20 @@ def two(folder):
     check_every_rule()
     check_per_replica_clipping()
     check_an_unused_branch()
-    check_all_ranks_skip_together()
-    check_state_is_divided_and_saved_whole()
     check_collectives_do_not_grow()
     check_fsdp1_is_refused()
+
+
+def pair(folder):
+    """What is quick, and needs no checkpoint of four ranks."""
+    for name in ("adamw", "soap"):
+        for wrap in (DistributedDataParallel, fsdp):
+            check_equals_one_process(wrap, full_recipe(RULES[name]))
+    check_all_ranks_skip_together()
+    check_state_is_divided_and_saved_whole()
+    check_only_served_devices_reach_the_backend()
+    check_offloaded_state_stays_with_its_parameter()
+    check_grad_scaler_on_shards()
 
 
 def three(folder):

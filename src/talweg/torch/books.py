@@ -17,7 +17,7 @@ class _Pending(NamedTuple):
     present: list[int]
     lr: float
     readings: list[Any]
-    arrivals: list[torch.Event]
+    arrivals: list[torch.cuda.Event]
 
 
 class Books:
@@ -38,19 +38,23 @@ class Books:
         norm: Tensor | float | None,
         refreshes: Tensor | float,
         failures: Tensor | float,
+        overflowed: Tensor | bool,
     ) -> None:
-        """Book a step of the entries that are `present`."""
+        """Book a step of the entries that are `present`.
+
+        One that `overflowed` under a loss scale is the scaler's affair, and leaves no trace here.
+        """
         if len(present) == len(counts):
             counts += 1
         else:
             counts[present] += 1
-        readings: list[Any] = [math.nan if norm is None else norm, refreshes, failures]
+        readings: list[Any] = [math.nan if norm is None else norm, refreshes, failures, overflowed]
         if Tensor not in map(type, readings):
             self._book(counts, present, lr, *readings)
             return
         devices = {x.device for x in readings if type(x) is Tensor}
-        readings = [x.to("cpu", non_blocking=True) if type(x) is Tensor else x for x in readings]
-        arrivals = [_mark(device) for device in devices if device.type != "cpu"]
+        readings = [x.to("cpu", non_blocking=True) if _is_cuda(x) else x for x in readings]
+        arrivals = [_mark(device) for device in devices if device.type == "cuda"]
         self._pending = _Pending(counts, present, lr, readings, arrivals)
         if all(map(kernels.on_host, devices)):
             self.settle()
@@ -67,16 +71,21 @@ class Books:
         return self._tally
 
     def _book(self, counts: np.ndarray, present: list[int], lr: float, *readings: float) -> None:
-        (norm, refreshes, failures), before = readings, self._tally
+        (norm, refreshes, failures, overflowed), before = readings, self._tally
         ok = not self._guarded or math.isfinite(norm)
-        if not ok:
+        if overflowed or not ok:
             counts[present] -= 1
+        if overflowed:
+            return
         self._tally = before.after(host, ok, lr, norm, refreshes > 0, int(failures))
         if not ok or failures:
             self._tally.warn(before)
 
 
-def _mark(device: torch.device) -> torch.Event:
-    event = torch.Event(device)
-    event.record(torch.accelerator.current_stream(device))
-    return event
+def _is_cuda(x: object) -> bool:
+    """Only these readings are copied ahead. Those of other devices wait there until `settle`."""
+    return type(x) is Tensor and x.is_cuda
+
+
+def _mark(device: torch.device) -> torch.cuda.Event:
+    return torch.cuda.current_stream(device).record_event()

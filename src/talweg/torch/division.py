@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from talweg.engine.plan import Entry
+from talweg.ops.torch import xp
 from talweg.rules.base import MatrixRule
 from talweg.torch import shards
 from talweg.torch.jobs import Weights
@@ -121,10 +122,7 @@ class Division:
 
     def total(self, *values: Tensor | float) -> Tensor:
         """The sum of each value over the ranks."""
-        wide = [
-            torch.as_tensor(x, dtype=torch.float64).to(self._device, non_blocking=True)
-            for x in values
-        ]
+        wide = [xp.astype(x, "float64").to(self._device, non_blocking=True) for x in values]
         return self.team.total(torch.stack(wide))
 
     def _find_boxes(self, entry: Entry, param: Tensor) -> list[shards.Box]:

@@ -1,8 +1,13 @@
 """Holds Ctrl-C back, so that the weights which a handler saves are those of a whole step."""
 
-import _signal  # `signal` itself spends longer on its enums than a small model's kernel takes
+import signal
+import sys
 import threading
 from typing import Any
+
+# `signal` spends longer on its enums than a small model's kernel takes. CPython has the same two
+# functions without them, in the module that `signal` is built on.
+_signal: Any = sys.modules.get("_signal") or signal
 
 
 class Uninterrupted:

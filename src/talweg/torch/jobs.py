@@ -52,16 +52,20 @@ class Job:
     obstacle: str | None
     programs: dict[Hashable, Program | str]
 
+    @cached_property
+    def on_cuda(self) -> bool:
+        return kernels.takes_triton(self.device)
+
     def stage(self, weights: Weights, setting: Setting) -> Iterator[Staged]:
         raise NotImplementedError
 
     def path(self, setting: Setting) -> str:
-        program = self._program(setting)
+        program = self.program(setting)
         if isinstance(program, str):
             return f"eager: {program}"
         return f"fused: {kernels.backend_for(self.device).NAME}"
 
-    def _program(self, setting: Setting) -> Program | str:
+    def program(self, setting: Setting) -> Program | str:
         """The program, or the reason why there is none."""
         if self.obstacle:
             return self.obstacle
@@ -90,7 +94,7 @@ class ElementwiseJob(Job):
     grid: Grid | None = None
 
     def stage(self, weights: Weights, setting: Setting) -> Iterator[Staged]:
-        program = self._program(setting)
+        program = self.program(setting)
         if isinstance(program, str):
             arrays = {k: [weights[k][i] for i in self.indices] for k in self.types} | self.slots
             for row in zip(*arrays.values(), strict=True):
@@ -145,7 +149,7 @@ class StackedJob(Job):
             # The update works on the refreshed slots, which are copied in after it.
             fresh, failures = self._refresh(weights, setting)
             state, setting = state | fresh, setting._replace(observed=True)
-        program = self._program(setting)
+        program = self.program(setting)
         if isinstance(program, str):
             yield self._eager(weights, state, setting)
         else:

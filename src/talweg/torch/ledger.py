@@ -74,7 +74,7 @@ class Ledger:
             ]
             olds = [self._old(index, name) for index, name, _ in places]
             stack = torch.empty(slot.shape, dtype=getattr(torch, dtype), device="meta")
-            base = None if self._copy or olds[0] is None else olds[0]._base
+            base = None if self._copy or olds[0] is None else getattr(olds[0], "_base", None)
             if base is not None and _fits(base, stack, device) and _are_parts(olds, base, places):
                 stack = base
             else:
@@ -92,16 +92,20 @@ class Ledger:
     ) -> Tensor:
         param, old = self._params[index], self._old(index, key)
         like = torch.empty(param.shape, device="meta") if unsharded else param
-        new = torch.empty_like(shards.local(like, like), dtype=getattr(torch, dtype), device="meta")
-        old = None if old is None else shards.local(old, like)
-        if old is not None and not self._copy and _fits(old, new, param.device):
-            new = old.detach()
+        kind = getattr(torch, dtype)
+        wanted = torch.empty_like(shards.local(like, like), dtype=kind, device="meta")
+        values = None if old is None else shards.local(old, like)
+        reusable = not self._copy and shards.are_alike(old, like)
+        if reusable and values is not None and _fits(values, wanted, param.device):
+            shown = old.detach()
         else:
-            new = torch.empty_like(new, device=param.device)
-            new = new.fill_(fill) if old is None else new.copy_(old)
+            # Not `DTensor.from_local`, which would move an offloaded shard to its mesh's device.
+            shown = torch.empty_like(like, dtype=kind, device=param.device)
+            part = shards.local(shown, like)
+            part.fill_(fill) if values is None else part.copy_(values)
+        self.tables[index][key] = shown
         # The step keeps a handle of its own, which no one can point at other memory.
-        self.tables[index][key] = shards.wrap(new.detach(), like)
-        return new
+        return shards.local(shown, like).detach()
 
     def _old(self, index: int, key: str) -> Any:
         old = self._found[index].get(key)

@@ -2,13 +2,13 @@
 
 import copy
 import warnings
-from collections import defaultdict
+from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
+from torch.utils.hooks import RemovableHandle
 
 from talweg.engine import report
 from talweg.engine.parameters import Parameter
@@ -17,13 +17,15 @@ from talweg.ops.torch import xp
 from talweg.recipe import Recipe
 from talweg.recipe.recipe import as_recipe
 from talweg.rules import Rule
-from talweg.torch import checkpoint, parameters
+from talweg.torch import checkpoint, internals, loss_scaling, modes, parameters
 from talweg.torch.books import Books
 from talweg.torch.groups import Groups, plain_settings
 from talweg.torch.ledger import Found
 from talweg.torch.roster import Roster
 from talweg.torch.run import MAIN, Run
 from talweg.torch.team import Team, find_ddp, world_size
+
+_Hooks = OrderedDict[int, Callable[..., Any]]
 
 
 class Optimizer(torch.optim.Optimizer):
@@ -73,23 +75,40 @@ class Optimizer(torch.optim.Optimizer):
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Clip, guard, update and prune. If it raises, nothing has changed."""
-        if not _is_watched(self):
+        # torch's wrapper costs a small model a tenth of its step, so it runs only where it matters.
+        if not (torch.compiler.is_compiling() or internals.is_watched(self)):
             return self._step(closure)
         return self._watched_step() if closure is None else self._watched_step(closure)
 
     step.hooked = True  # type: ignore[attr-defined]  # or torch would wrap it in any case
 
     def _step(self, closure: Callable[[], Any] | None = None) -> Any:
-        loss = None if closure is None else torch.enable_grad()(closure)()
+        try:
+            modes.refuse_graph_capture()
+            loss = None if closure is None else torch.enable_grad()(closure)()
+            with torch.set_grad_enabled(False):
+                self._apply_gradients()
+        except BaseException:
+            loss_scaling.discard(self)
+            raise
+        return loss
+
+    def _apply_gradients(self) -> None:
         request, self._request = self._request, None
         if request is None:
             self._check_plain_step()
-        with torch.set_grad_enabled(False), torch._C._DisableAutocast():
-            run = self._prepare()
-            norm = run.step(self._books, bool(request), request.clipped_norm if request else None)
+        run, scaling = self._prepare(), loss_scaling.read(self)
+        clipped_norm = request.clipped_norm if request else None
+        with modes.without_autocast(run.device_types):
+            norm = run.step(self._books, bool(request), clipped_norm, scaling)
+        if scaling and scaling.inverse is not None:
+            loss_scaling.unscale(run.params, scaling.inverse)
         if request:
             request.norm = norm
-        return loss
+
+    @property
+    def _step_supports_amp_scaling(self) -> bool:
+        return loss_scaling.caller_allows_it()
 
     _watched_step = torch.compiler.disable(torch.optim.Optimizer.profile_hook_step(_step))
 
@@ -136,7 +155,7 @@ class Optimizer(torch.optim.Optimizer):
         State that does not fit is refused, and the optimiser stays as it was.
         """
         state_dict = dict(state_dict)
-        for hook in self._optimizer_load_state_dict_pre_hooks.values():
+        for hook in self._before_load.values():
             state_dict = hook(self, state_dict) or state_dict
         self._prepare()
         self._books.settle()
@@ -151,8 +170,18 @@ class Optimizer(torch.optim.Optimizer):
         for table, new in zip(self.param_groups, saved.tables, strict=True):
             table.update({k: x if k == "params" else copy.deepcopy(x) for k, x in new.items()})
         self._books = Books(saved.tally, self.recipe.guarded)
-        for after in self._optimizer_load_state_dict_post_hooks.values():
+        for after in self._after_load.values():
             after(self)
+
+    def register_load_state_dict_pre_hook(
+        self, hook: Callable[..., Any], prepend: bool = False
+    ) -> RemovableHandle:
+        return _add_hook(self._before_load, hook, prepend)
+
+    def register_load_state_dict_post_hook(
+        self, hook: Callable[..., Any], prepend: bool = False
+    ) -> RemovableHandle:
+        return _add_hook(self._after_load, hook, prepend)
 
     def __getstate__(self) -> dict[str, Any]:
         self._books.settle()
@@ -174,7 +203,10 @@ class Optimizer(torch.optim.Optimizer):
         self._roster: Any = None
         self._run: Any = None
         self._request = None
-        self._warned = False
+        self._warned: set[str] = set()
+        # torch keeps these hooks where only its own `load_state_dict` may read them.
+        self._before_load: _Hooks = OrderedDict()
+        self._after_load: _Hooks = OrderedDict()
 
     def _prepare(self) -> Run:
         """The run for the parameters, the settings and the state as they are now."""
@@ -210,6 +242,7 @@ class Optimizer(torch.optim.Optimizer):
                 owners=self._run.owners_by_name() if self._run else {},
                 fused=self._fused,
                 copy=copy,
+                warned=self._warned,
             )
         self._groups, self._roster, self._run, self._positions = groups, roster, run, positions
         self._structure = groups.structure
@@ -235,10 +268,10 @@ class Optimizer(torch.optim.Optimizer):
                 "Clip(per_replica=True) needs each replica's own gradient, but an optimiser is "
                 "given their average. Use talweg.torch.train_step, or clip after the average"
             )
-        if recipe.schedule and not self._warned:
+        if recipe.schedule and "scheduler" not in self._warned:
             moved = (g["lr"] != g.get("initial_lr", g["lr"]) for g in self.param_groups)
             if any(moved):
-                self._warned = True
+                self._warned.add("scheduler")
                 warnings.warn(
                     "a torch scheduler is changing the rate, and the recipe's schedule multiplies "
                     "it again; keep only one of them, unless that is meant",
@@ -246,16 +279,11 @@ class Optimizer(torch.optim.Optimizer):
                 )
 
 
-def _is_watched(optimizer: torch.optim.Optimizer) -> bool:
-    """Whether a step needs torch's wrappers, which cost a small model a tenth of its step."""
-    return bool(
-        torch.compiler.is_compiling()
-        or optimizer._optimizer_step_pre_hooks
-        or optimizer._optimizer_step_post_hooks
-        or _global_optimizer_pre_hooks
-        or _global_optimizer_post_hooks
-        or torch.autograd._profiler_enabled()
-    )
+def _add_hook(hooks: _Hooks, hook: Callable[..., Any], prepend: bool) -> RemovableHandle:
+    handle = RemovableHandle(hooks)
+    hooks[handle.id] = hook
+    hooks.move_to_end(handle.id, last=not prepend)
+    return handle
 
 
 class Request:

@@ -33,7 +33,7 @@ def of_model(model: nn.Module) -> dict[Tensor, Parameter]:
         model = inner
     found = of_named(model.named_parameters(remove_duplicate=False))
     for module in model.modules():
-        weight = module._parameters.get("weight")
+        weight = dict(module.named_parameters(recurse=False)).get("weight")
         role, axes = _known(module, weight) if weight is not None else (None, None)
         if weight is not None and (role or axes):
             found[weight] = _describe(found[weight].names, weight, role, axes)
@@ -58,7 +58,7 @@ def unwrap(model: nn.Module) -> nn.Module:
     """The module inside one wrapper, or the module itself."""
     if isinstance(model, nn.parallel.DistributedDataParallel | nn.DataParallel):
         return model.module
-    return model._modules.get("_orig_mod") or model
+    return dict(model.named_children()).get("_orig_mod", model)
 
 
 def as_it_is_now(parameter: Parameter, tensor: Tensor) -> Parameter:

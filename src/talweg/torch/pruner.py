@@ -14,7 +14,7 @@ from talweg.engine.routing import select_pruned
 from talweg.ops import host
 from talweg.ops.torch import xp
 from talweg.pruning import Prune, masks
-from talweg.torch import shards
+from talweg.torch import modes, shards
 from talweg.torch.optimizer import Optimizer
 from talweg.torch.parameters import survey
 
@@ -88,12 +88,13 @@ class Pruner:
         self._step, self._masks = int(state_dict["step"]), loaded
 
     def _after_step(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
-        # GradScaler calls a fused optimiser even when it skips, and leaves this word for it.
+        # GradScaler calls fused optimisers, ours too, even when it skips, and leaves this word.
         if not getattr(optimizer, "found_inf", False):
             self._advance()
 
     @torch.no_grad()
     def _advance(self) -> None:
+        modes.refuse_graph_capture()
         self._apply_masks()
         if masks.due(host, self.prune, self._step):
             weights = list(map(_whole, self._weights.values()))
@@ -138,13 +139,14 @@ def _masked(source: object) -> _Pruned:
 
 def _coo(weight: Tensor, mask: Tensor) -> Tensor:
     mask = mask.to(weight.device)
+    parts = mask.nonzero().T, weight[mask], weight.shape
     return torch.sparse_coo_tensor(
-        mask.nonzero().T, weight[mask], weight.shape, check_invariants=False, is_coalesced=True
+        *parts, device=weight.device, check_invariants=False, is_coalesced=True
     )
 
 
-def _whole(x: Any) -> Tensor:
-    return x.detach().full_tensor() if shards.is_sharded(x) else x.detach()
+def _whole(x: Tensor) -> Tensor:
+    return shards.whole(x.detach())
 
 
 def _innermost(optimizer: Any) -> Any:

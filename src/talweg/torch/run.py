@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from talweg.clipping import Clip
 from talweg.engine import phases
 from talweg.engine.phases import Verdict
 from talweg.engine.plan import Entry, Plan
@@ -24,6 +25,7 @@ from talweg.torch.groups import Groups
 from talweg.torch.interrupts import Uninterrupted
 from talweg.torch.jobs import Staged, columns
 from talweg.torch.ledger import Found, Ledger
+from talweg.torch.loss_scaling import Scaling
 from talweg.torch.masking import count_kept, renew_masks
 from talweg.torch.stepper import Settings, Stepper
 from talweg.torch.team import Team
@@ -50,6 +52,7 @@ class Run:
         owners: Mapping[str, int],
         fused: bool,
         copy: bool,
+        warned: set[str],
     ) -> None:
         self.params, self._groups, self._recipe = params, groups, groups.recipe
         self.division = Division(team, entries, params, owners) if team and params else None
@@ -57,8 +60,9 @@ class Run:
         self.plan = Plan(self._recipe, entries, batch_all=True, elsewhere=elsewhere)
         self.owners = self.division.owners if self.division else {}
         self.ledger = Ledger(self.plan, params, found, copy=copy, whole=self.owners)
-        self._stepper = Stepper(self.plan, self.ledger.slots, fused)
+        self._stepper = Stepper(self.plan, self.ledger.slots, fused, warned)
         self._locals = self._local(params)
+        self.device_types = {x.device.type for x in self._locals}
         self._forms = tensors.Forms(self._locals)
         self._gradients = Gradients(entries, self._locals, self._recipe.lazy, fused)
         self._kept = count_kept(self.ledger.masks, self.division)
@@ -69,19 +73,22 @@ class Run:
             self._locals[:] = self._local(self.params)
         return self._forms.match(self._locals) and self.ledger.is_shown_in(state)
 
-    def step(self, books: Books, measure: bool, clipped_norm: Tensor | None) -> Any:
+    def step(
+        self, books: Books, measure: bool, clipped_norm: Tensor | None, scaling: Scaling | None
+    ) -> Any:
         """Apply the parameters' gradients, and return their norm if it was measured.
 
-        `clipped_norm` stands in for that of gradients that have been clipped already.
+        `clipped_norm` stands in for that of gradients that have been clipped already. `scaling`
+        is that of a `GradScaler`.
         """
         grads = self._gradients.take(self._local(map(_GRAD, self.params)))
         present, counts, step = self._gradients.present, self.ledger.counts, books.settle().step
         if not present and not self.division:
             return None
-        norm, verdict = self._judge(grads, measure, clipped_norm)
+        norm, verdict, overflowed = self._judge(grads, measure, clipped_norm, scaling)
         book = functools.partial(books.enter, counts, present, self._groups.rate(MAIN, step), norm)
         if verdict.ok is False:
-            book(0, 0)
+            book(0, 0, overflowed)
             return norm
         weights = columns(grads, self._locals, self.ledger.masks, self.ledger.carries)
         if self.division:
@@ -97,7 +104,7 @@ class Run:
             torch.autograd.graph.increment_version(changed)
             if self.division:
                 self.division.share(weights["param"], self._locals)
-            book(*self._refreshes(failures))
+            book(*self._refreshes(failures), overflowed)
             prune = self._recipe.prune
             if prune and pruning.due(host, prune, step) and (verdict.ok is None or verdict.ok):
                 renew_masks(self.plan, step, self._locals, self.ledger.masks, self.division)
@@ -148,8 +155,13 @@ class Run:
                 found[index] = shards.local(found[index], self.params[index])
         return found
 
-    def _judge(self, grads: Column, measure: bool, norm: Any) -> tuple[Any, Verdict]:
-        """The norm, and the verdict: Python values on the CPU, and tensors on an accelerator."""
+    def _judge(
+        self, grads: Column, measure: bool, norm: Any, scaling: Scaling | None
+    ) -> tuple[Any, Verdict, Any]:
+        """The unscaled norm, the verdict, and whether the scaled gradients overflowed.
+
+        They are Python values on the CPU, and tensors on an accelerator.
+        """
         clip, guarded = self._recipe.clip if norm is None else None, self._recipe.guarded
         if norm is None and (clip or guarded or measure):
             shares = self.division.weights if self.division else [1.0] * len(grads)
@@ -157,13 +169,17 @@ class Run:
             if self.division:
                 squares = self.division.total(0.0 if squares is None else squares)[0]
             norm = xp.sqrt(squares)
-        if norm is None:
-            return None, Verdict()
-        if kernels.on_host(norm.device):
-            norm = norm.tolist()
-            skip = guarded and not math.isfinite(norm)
-            return norm, Verdict(clip and float(clip.factor(host, norm)), False if skip else None)
-        return norm, Verdict(clip and clip.factor(xp, norm), norm.isfinite() if guarded else None)
+        if scaling is None:
+            return *_verdict(norm, clip, guarded), False
+        inverse, overflowed = scaling.on((self._locals[0] if norm is None else norm).device)
+        if inverse is not None and norm is not None:
+            norm = norm * inverse
+        norm, (factor, ok) = _verdict(norm, clip, guarded)
+        if inverse is not None:
+            factor = inverse if factor is None else factor * inverse
+        if isinstance(overflowed, Tensor):
+            ok = ~overflowed if ok is None else ok & ~overflowed
+        return norm, Verdict(factor, False if overflowed is True else ok), overflowed
 
     def _settings(self, step: int, verdict: Verdict) -> Settings:
         known: dict[object, Setting] = {}
@@ -187,6 +203,17 @@ class Run:
             refreshes, failed = self.division.total(len(failures), failed)
             return refreshes, failed
         return len(failures), failed
+
+
+def _verdict(norm: Any, clip: Clip | None, guarded: bool) -> tuple[Any, Verdict]:
+    """What clipping and the guard make of a norm, which comes back as a float from the host."""
+    if norm is None:
+        return None, Verdict()
+    if kernels.on_host(norm.device):
+        norm = norm.tolist()
+        skip = guarded and not math.isfinite(norm)
+        return norm, Verdict(clip and float(clip.factor(host, norm)), False if skip else None)
+    return norm, Verdict(clip and clip.factor(xp, norm), norm.isfinite() if guarded else None)
 
 
 def _hold(parts: Iterator[Staged]) -> tuple[list[Staged], list[Tensor]]:

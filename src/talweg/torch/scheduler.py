@@ -35,5 +35,11 @@ class Scheduler(LRScheduler):
         saved, present = len(state_dict["base_lrs"]), len(self.optimizer.param_groups)
         if saved != present:
             raise ValueError(f"the state has {saved} parameter groups, the optimiser {present}")
-        super().load_state_dict(state_dict)
-        self._update_lr(self.last_epoch)
+        factor = self.schedule(state_dict["last_epoch"])
+        rates = [lr * factor for lr in state_dict["base_lrs"]]
+        super().load_state_dict(state_dict | {"_last_lr": rates})
+        for group, rate in zip(self.optimizer.param_groups, rates, strict=True):
+            if isinstance(group["lr"], torch.Tensor):
+                group["lr"].fill_(float(rate))  # a compiled step holds on to this very tensor
+            else:
+                group["lr"] = rate

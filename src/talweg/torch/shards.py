@@ -16,25 +16,34 @@ def is_sharded(x: object) -> bool:
     return module is not None and isinstance(x, module.DTensor)
 
 
+def are_alike(a: Any, b: Any) -> bool:
+    """Whether two tensors are sharded in the same way, or neither is sharded."""
+    first, second = (is_sharded(x) and (x.device_mesh, x.placements) for x in (a, b))
+    return first == second
+
+
 def local(x: Any, like: Any) -> Tensor:
     """The part of `x`, sharded or whole, that matches this rank's part of `like`."""
     if not is_sharded(like):
-        return x.full_tensor() if is_sharded(x) else x
+        return whole(x)
     if not is_sharded(x):
         return x[boxes(like)[torch.distributed.get_rank()]]
-    if (x.device_mesh, x.placements) != (like.device_mesh, like.placements):
-        x = x.redistribute(like.device_mesh, like.placements)
+    if not are_alike(x, like):
+        x = _on_its_mesh(x).redistribute(like.device_mesh, like.placements)
     with torch.no_grad():
         part = x.to_local()
     return part.wait() if hasattr(part, "wait") else part
 
 
-def wrap(part: Tensor, like: Any) -> Tensor:
-    """The inverse of `local`. It shares the part's memory."""
-    if not is_sharded(like):
-        return part
-    placed = like.device_mesh, like.placements
-    return type(like).from_local(part, *placed, shape=like.shape, stride=like.stride())
+def whole(x: Any) -> Tensor:
+    """All of `x`, on its own device. If it is sharded, every rank must call this."""
+    return _on_its_mesh(x).full_tensor().to(x.device) if is_sharded(x) else x
+
+
+def _on_its_mesh(x: Any) -> Any:
+    """An offloaded DTensor is on the CPU, where its mesh's collectives cannot reach it."""
+    kind = x.device_mesh.device_type
+    return x if x.device.type == kind else x.to(kind)
 
 
 def pieces(x: Any) -> int:

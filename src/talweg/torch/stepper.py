@@ -1,6 +1,7 @@
 """Sorts the parameters of a plan into jobs, and hands each its tensors."""
 
 import itertools
+import warnings
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -20,16 +21,20 @@ Counts = Sequence[int] | np.ndarray
 Settings = Callable[[int], Setting]
 """The setting of an entry, by its index."""
 
+# The reasons for the eager path that the user has chosen.
+_NOT_FUSED, _LAZY = "fused=False", "only the rows of a lazy gradient are updated"
+
 
 class Stepper:
     """Updates the entries whose `slots` are here: one table for each of the plan's buckets.
 
     The parameters must keep their types, shapes and strides, and the gradients and element-wise
     slots must be laid out like them. Parameters and gradients may move in memory; slots may not.
+    `warned` collects the reasons for the eager path that the user has been told of.
     """
 
-    def __init__(self, plan: Plan, slots: Sequence[State], fused: bool) -> None:
-        self._plan, self._slots, self._fused = plan, slots, fused
+    def __init__(self, plan: Plan, slots: Sequence[State], fused: bool, warned: set[str]) -> None:
+        self._plan, self._slots, self._fused, self._warned = plan, slots, fused, warned
         self._here = sorted({member.entry for bucket in plan.buckets for member in bucket.members})
         self._programs: dict[Hashable, dict[Any, Any]] = {}
         self._addresses: list[int] = []
@@ -54,7 +59,10 @@ class Stepper:
             }
         weights, copies = _arrange(weights, self._rearranged)
         for job in self._jobs:
-            yield from job.stage(weights, settings(job.indices[0]))
+            setting = settings(job.indices[0])
+            if job.on_cuda:
+                self._warn_if_eager(job, setting)
+            yield from job.stage(weights, setting)
         if copies:
             yield Staged(lambda: [own.copy_(copy) for own, copy in copies])
 
@@ -65,6 +73,18 @@ class Stepper:
         for job in self._sort(weights, [0] * len(self._plan.entries)):
             paths.update(dict.fromkeys(job.indices, job.path(settings(job.indices[0]))))
         return paths
+
+    def _warn_if_eager(self, job: Job, setting: Setting) -> None:
+        """On CUDA the eager path is several times slower, and nothing else would show it."""
+        reason = job.program(setting)
+        if isinstance(reason, str) and reason not in (_NOT_FUSED, _LAZY, *self._warned):
+            self._warned.add(reason)
+            warnings.warn(
+                f"talweg updates {job.first.name} without a fused kernel, which is slower: "
+                f"{reason}. explain() shows the path of each parameter.",
+                RuntimeWarning,
+                stacklevel=2,
+            )
 
     def _check_memory(self, params: Column) -> None:
         if (addresses := params.addresses()) == self._addresses:
@@ -117,8 +137,8 @@ class Stepper:
     def _obstacle(self, index: int, param: Tensor, grad: Tensor) -> str | None:
         entry = self._plan.entries[index]
         obstacles = {
-            "fused=False": not self._fused,
-            "only the rows of a lazy gradient are updated": grad.is_sparse,
+            _NOT_FUSED: not self._fused,
+            _LAZY: grad.is_sparse,
             "it is a tensor subclass": not tensors.is_plain(param),
             "it shares memory with another parameter": index in self._shared,
             "its strides leave gaps": not entry.view and not tensors.is_dense(param),

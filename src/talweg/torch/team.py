@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, distributed, nn
 
-from talweg.torch import shards
+from talweg.torch import internals, shards
 from talweg.torch.parameters import unwrap
 
 PATIENCE = 30.0
@@ -18,12 +18,18 @@ _ALIGNMENT = 8
 
 
 class Team:
-    """A process group. If it `replicates`, plain tensors are known to be equal on all its ranks."""
+    """A process group. If it `replicates`, plain tensors are known to be equal on all its ranks.
+
+    Its collectives take tensors on any device, and move them to one that the group's backend
+    serves: parameters that FSDP2 has offloaded are on the CPU, where NCCL cannot reach them.
+    """
 
     def __init__(self, group: Any, replicates: bool) -> None:
         self.group, self.replicates = group, replicates
         self.rank, self.size = group.rank(), group.size()
         self.global_ranks = distributed.get_process_group_ranks(group)
+        backends = distributed.get_backend_config(group).split(",")  # such as "cuda:nccl"
+        self._device_types = [backend.partition(":")[0] for backend in backends]
 
     @classmethod
     def find(cls, group: Any, params: Sequence[Tensor]) -> "Team | None":
@@ -31,20 +37,20 @@ class Team:
         replicates = group is not None
         meshes: list[Any] = [p.device_mesh for p in params if shards.is_sharded(p)]  # type: ignore[attr-defined]
         if group is None and meshes:
-            mesh = max(meshes, key=lambda mesh: mesh.size())
-            if mesh.ndim > 1 and mesh.size() == distributed.get_world_size():
-                group = distributed.group.WORLD
-            else:
-                group = (mesh._flatten() if mesh.ndim > 1 else mesh).get_group()
+            group = internals.mesh_group(max(meshes, key=lambda mesh: mesh.size()))
         return None if group is None else cls(group, replicates)
 
     def total(self, x: Tensor) -> Tensor:
-        distributed.all_reduce(x, group=self.group)
-        return x
+        """The sum over the ranks. It may overwrite `x`."""
+        sent = x.to(self._served(x.device))
+        distributed.all_reduce(sent, group=self.group)
+        return sent.to(x.device)
 
     def broadcast(self, x: Tensor, owner: int) -> Tensor:
-        distributed.broadcast(x, group=self.group, group_src=owner)
-        return x
+        """The owner's `x`. It may overwrite this rank's."""
+        sent = x.to(self._served(x.device))
+        distributed.broadcast(sent, self.global_ranks[owner], self.group)
+        return sent.to(x.device)
 
     def exchange(
         self,
@@ -53,6 +59,7 @@ class Team:
         device: torch.device,
     ) -> None:
         """Copy the tensors meant for each rank into those that it offers, in one collective."""
+        device = self._served(device)
         outgoing, sent, places = self._buffer(sends, device)
         for place, x in places:
             place.copy_(x)
@@ -65,9 +72,11 @@ class Team:
         """Wait for all ranks, and raise rather than hang if they have gone on without this one.
 
         It is mostly the first rank that calls alone, and the others that wait for it to finish some
-        work of its own, so they are far more patient.
+        work of its own, so they are far more patient. Without the group's store, a lone rank waits
+        in its first collective instead, until the group's own timeout.
         """
-        store = self.group.get_group_store()
+        if (store := internals.group_store(self.group)) is None:
+            return
         key = f"talweg/{purpose}"
         arrived = store.add(key, 1)
         full = -(-arrived // self.size) * self.size
@@ -81,6 +90,10 @@ class Team:
                     f"{purpose} gathers state that is divided among {self.size} ranks, so every "
                     "rank must call it, even if only one saves the result"
                 )
+
+    def _served(self, device: torch.device) -> torch.device:
+        """This device if the backend serves it, or else the current one of a kind that it does."""
+        return device if device.type in self._device_types else torch.device(self._device_types[0])
 
     def _buffer(
         self, tensors: Mapping[int, Sequence[Tensor]], device: torch.device

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch._C._dynamo.guards import TensorGuards
 
+from talweg.torch.internals import quick_check
 from talweg.torch.kernels.kernel import Scattered
 
 
@@ -16,18 +16,18 @@ class Forms:
     """Remembers the types, devices, shapes and strides of tensors.
 
     Reading those from Python takes longer than the kernel does on a small tensor, so the usual
-    case is settled by the check with which `torch.compile` guards its inputs.
+    case is settled by `quick_check`.
     """
 
     def __init__(self, tensors: Sequence[Tensor]) -> None:
-        self._forms, self._guards = list(map(_form, tensors)), _guards(tensors)
+        self._forms, self._check = list(map(_form, tensors)), quick_check(tensors)
 
     def match(self, tensors: Sequence[Tensor]) -> bool:
-        if len(tensors) == len(self._forms) and self._guards.check(*tensors):
+        if len(tensors) == len(self._forms) and self._check(*tensors):
             return True
         if list(map(_form, tensors)) != self._forms:
             return False
-        self._guards = _guards(tensors)  # they also mind `requires_grad`, and torch's modes
+        self._check = quick_check(tensors)  # it also minds `requires_grad`, and torch's modes
         return True
 
 
@@ -96,10 +96,6 @@ def _has_address(x: Tensor | None) -> bool:
 
 def _form(x: Tensor) -> object:
     return x.layout == torch.strided and (type(x), x.dtype, x.device, x.shape, x.stride())
-
-
-def _guards(tensors: Sequence[Tensor]) -> TensorGuards:
-    return TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
 
 
 def _span(x: Tensor) -> int:

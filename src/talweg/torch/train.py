@@ -7,12 +7,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, distributed, nn
-from torch.utils import _pytree as pytree
 
 from talweg.clipping import Clip, global_norm
 from talweg.ops import work_dtype
 from talweg.ops.torch import xp
-from talweg.torch import shards
+from talweg.torch import internals, modes, shards
 from talweg.torch.optimizer import Optimizer, Request
 from talweg.torch.team import Team, find_ddp
 
@@ -67,6 +66,7 @@ class _TrainStep:
         self._averages = bool(self._team and (self._own_clip or not (self._ddp or sharded)))
 
     def __call__(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        modes.refuse_graph_capture()
         examples = _size(batch)
         weight: Any = 1.0
         if self._team:  # this rank's weight in an even average, which may stay on the device
@@ -86,7 +86,7 @@ class _TrainStep:
         finally:
             self._optimizer._request = None
         norm = 0.0 if request.norm is None else request.norm
-        return loss, torch.as_tensor(norm, dtype=loss.dtype)
+        return loss, xp.astype(norm, xp.dtype(loss))
 
     def _backward(self, batch: Batch, examples: int, weight: Any) -> Tensor:
         """Accumulate `weight` times the gradient of the batch's mean loss, and return that loss."""
@@ -133,8 +133,9 @@ def _average(params: Sequence[Tensor], share: Any, clip: Clip | None, team: Team
 
 def _size(batch: Batch) -> int:
     """The number of examples, or 1 for a batch that holds no tensor."""
-    arrays = (x for x in pytree.tree_leaves(_plain(batch)) if isinstance(x, Tensor) and x.ndim)
-    return next(map(len, arrays), 1)
+    leaves: list[Any] = []
+    internals.map_leaves(leaves.append, _plain(batch))
+    return next((len(x) for x in leaves if isinstance(x, Tensor) and x.ndim), 1)
 
 
 def _split(batch: Batch, examples: int, count: int) -> Iterator[Batch]:
@@ -143,13 +144,15 @@ def _split(batch: Batch, examples: int, count: int) -> Iterator[Batch]:
         return
     for index in range(count):
         rows = slice(examples * index // count, examples * (index + 1) // count)
-        yield pytree.tree_map_only(Tensor, partial(_rows, rows, examples), _plain(batch))
+        yield internals.map_leaves(partial(_rows, rows, examples), _plain(batch))
 
 
-def _rows(rows: slice, examples: int, x: Tensor) -> Tensor:
-    if x.ndim and len(x) != examples:
+def _rows(rows: slice, examples: int, x: Any) -> Any:
+    if not isinstance(x, Tensor) or not x.ndim:
+        return x
+    if len(x) != examples:
         raise ValueError(f"a batch has tensors of {examples} and of {len(x)} examples")
-    return x[rows] if x.ndim else x
+    return x[rows]
 
 
 def _plain(batch: Batch) -> Batch:

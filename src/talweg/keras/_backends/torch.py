@@ -24,7 +24,7 @@ from talweg.keras._run import Grads
 from talweg.ops import Array, host
 from talweg.ops.torch import xp
 from talweg.pruning import masks as pruning
-from talweg.torch import tensors
+from talweg.torch import modes, tensors
 from talweg.torch.gradients import Gradients
 from talweg.torch.jobs import Weights, columns
 from talweg.torch.masking import renew_masks
@@ -79,6 +79,7 @@ class Run(_run.Run):
     @torch.compiler.disable
     @torch.no_grad()
     def apply(self, grads: Grads, clipped_norm: Array) -> None:
+        modes.refuse_graph_capture()
         if in_stateless_scope():  # the tensors in the scope are the caller's
             for variable in (*self.params, *self.state.named().values()):
                 variable.assign(variable.value.clone())
@@ -132,7 +133,7 @@ class _Bound:
             _lay_out(params[bucket.members[0].entry], [] if bucket.first.view else table.values())
         for param, *others in zip(params, self.masks, self.carries, strict=True):
             _lay_out(param, [x for x in others if x is not None])
-        self.stepper = Stepper(plan, slots, fused)
+        self.stepper = Stepper(plan, slots, fused, warned=set())
         self.gradients = Gradients(plan.entries, params, plan.recipe.lazy, fused)
         self._state, self._forms = list(state.named().values()), tensors.Forms(params)
         self._addresses = tensors.addresses(self._state)

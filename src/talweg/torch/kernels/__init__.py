@@ -14,12 +14,16 @@ from talweg.torch.kernels.trace import Unfusable
 
 
 def backend_for(device: torch.device) -> Backend:
-    """Under Triton's interpreter, CPU tensors take the whole path of CUDA tensors."""
-    if not on_host(device) and device.type in ("cpu", "cuda"):
+    if takes_triton(device):
         return cuda
     if device.type == "cpu":
         return cpu
     raise Unfusable(f"there is no kernel for {device.type}")
+
+
+def takes_triton(device: torch.device) -> bool:
+    """Under Triton's interpreter, CPU tensors take the whole path of CUDA tensors."""
+    return not on_host(device) and device.type in ("cpu", "cuda")
 
 
 def on_host(device: torch.device) -> bool:

@@ -26,7 +26,9 @@ from talweg.torch.kernels.trace import Unfusable
 
 NAME = "Triton"
 
-_FLAT_BLOCK, _MATRIX_BLOCK = (1, 1024), (16, 128)
+# Rows and columns at a time: eight elements for each of a program's 128 threads. Sixteen spill.
+_FLAT_BLOCK, _MATRIX_BLOCK = (1, 1024), (16, 64)
+_LENGTHS = ("start", "stride", "width")  # the fields of a tile that decide its alignment
 _SPELLING = OPERATORS | {
     "invert": "{0} == 0",
     "abs": "tl.abs({0})",
@@ -98,19 +100,46 @@ def define(kernel: Kernel) -> Any:
 
 
 def source(kernel: Kernel) -> str:
-    rows, columns = _FLAT_BLOCK if kernel.flat else _MATRIX_BLOCK
-    before = [
-        f"{name} = tl.load(tiles + tile * {len(TILE_FIELDS)} + {index})"
-        for index, name in enumerate(TILE_FIELDS)
+    """Each program sweeps its tile with 128-bit accesses if it is aligned, or element by element.
+
+    Each tile is checked, so a gradient at an odd place in DDP's bucket slows only itself.
+    """
+    constants = ", ".join(f"{name}: tl.constexpr" for name in ("BYTES", "RUN", "COLUMNS"))
+    sweep = ["@triton.jit", f"def sweep(tiles, block, tile, {constants}):", *indent(_sweep(kernel))]
+    main = ["@triton.jit", "def kernel(tiles, block):", *indent(_choose_sweep(kernel))]
+    return "\n".join([_PRELUDE, *sweep, "", *main, ""])
+
+
+def _choose_sweep(kernel: Kernel) -> list[str]:
+    """A tile is aligned if every row of every operand is a whole number of 128-bit words."""
+    swept = _swept(kernel)
+    halves = any(kernel.operands[index].dtype in ("float16", "bfloat16") for index in swept)
+    run, (_, columns) = 8 if halves else 4, _block(kernel)
+    addresses = " | ".join(_address(kernel, index) for index in swept) or "0"
+    lengths = " | ".join(map(_field, _LENGTHS))
+    return [
+        "tile = tl.program_id(0).to(tl.int64)",
+        "if tile < tl.load(block + 1):",
+        f"    tensor = {_field('tensor')}",
+        f"    if (({addresses}) % 16 == 0) & (({lengths}) % {run} == 0):",
+        f"        sweep(tiles, block, tile, 16, {run}, {columns})",
+        "    else:",
+        f"        sweep(tiles, block, tile, 1, 1, {columns // 2})",  # more would cost registers
     ]
+
+
+def _sweep(kernel: Kernel) -> list[str]:
+    """The compiler is told that addresses are multiples of `BYTES`, and lengths of `RUN`."""
+    rows, _ = _block(kernel)
+    before = [f"real: tl.constexpr = tl.{kernel.dtype}"]
+    for name in TILE_FIELDS:
+        before.append(f"{name} = {_field(name)}" + " // RUN * RUN" * (name in _LENGTHS))
     before += [f"row = tl.arange(0, {rows})[:, None]", "done = width * 0"]
-    for index, (kind, dtype) in enumerate(kernel.operands):
-        address = f"tl.load(block + {kernel.word(index)})"
-        if kind == "scattered":
-            address = f"tl.load(block + {address} + tensor)"
+    for index, (_, dtype) in enumerate(kernel.operands):
         element = "int8" if dtype == "bool" else dtype
-        before.append(f"p{index} = {address}.to(tl.pointer_type(tl.{element}))")
-    loop = [f"column = done + tl.arange(0, {columns})[None, :]", f"done += {columns}"]
+        before.append(f"p{index} = {_address(kernel, index)}.to(tl.pointer_type(tl.{element}))")
+    before += [f"p{index} = tl.multiple_of(p{index}, BYTES)" for index in _swept(kernel)]
+    loop = ["column = done + tl.arange(0, COLUMNS)[None, :]", "done += COLUMNS"]
     loop.append("inside = (row < height) & (column < width)")
     for index, line in enumerate(kernel.lines):
         (loop if kernel.level(line) == 3 else before).append(f"v{index} = {_value(kernel, line)}")
@@ -118,16 +147,34 @@ def source(kernel: Kernel) -> str:
     for write in kernel.writes:
         name = f"sum{write.operand}"
         if write.how in ("rows", "all"):
-            before.append(f"{name} = tl.zeros(({rows}, {columns}), real)")
+            before.append(f"{name} = tl.zeros(({rows}, COLUMNS), real)")
             loop.append(f"{name} += tl.where(inside, v{write.line}, 0)")
             total = f"tl.sum({name})" if write.how == "all" else f"tl.sum({name}, 1)[:, None]"
             after.append(_store(write.operand, write.how, total))
         else:
             loop.append(_write(kernel, write))
-    work = [*before, "while done < width:", *indent(loop), *after]
-    body = [f"real: tl.constexpr = tl.{kernel.dtype}", "tile = tl.program_id(0).to(tl.int64)"]
-    body += ["if tile < tl.load(block + 1):", *indent(work)]
-    return "\n".join([_PRELUDE, "@triton.jit", "def kernel(tiles, block):", *indent(body), ""])
+    return [*before, "while done < width:", *indent(loop), *after]
+
+
+def _block(kernel: Kernel) -> tuple[int, int]:
+    return _FLAT_BLOCK if kernel.flat else _MATRIX_BLOCK
+
+
+def _swept(kernel: Kernel) -> list[int]:
+    """The operands that are read or written along a row."""
+    sums = {write.operand: write.how for write in kernel.writes if write.how != "store"}
+    places = (_PLACE[sums.get(index, kind)] for index, (kind, _) in enumerate(kernel.operands))
+    return [index for index, (offset, _) in enumerate(places) if "column" in offset]
+
+
+def _field(name: str) -> str:
+    return f"tl.load(tiles + tile * {len(TILE_FIELDS)} + {TILE_FIELDS.index(name)})"
+
+
+def _address(kernel: Kernel, operand: int) -> str:
+    word = f"tl.load(block + {kernel.word(operand)})"
+    scattered = kernel.operands[operand].kind == "scattered"
+    return f"tl.load(block + {word} + tensor)" if scattered else word
 
 
 def _launch(function: Any, grid: Grid, block: torch.Tensor) -> None:

@@ -153,7 +153,7 @@ def pack(grid: Grid, numbers: Sequence[float], operands: Sequence[Any]) -> Words
 def upload(table: np.ndarray, device: torch.device) -> torch.Tensor:
     """A table on the device, without waiting for it."""
     tensor = torch.from_numpy(table)
-    return tensor if device.type == "cpu" else tensor.pin_memory().to(device, non_blocking=True)
+    return (tensor.pin_memory() if device.type == "cuda" else tensor).to(device, non_blocking=True)
 
 
 def _table(*fields: np.ndarray | int) -> np.ndarray:

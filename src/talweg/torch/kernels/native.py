@@ -25,7 +25,6 @@ def load(source: str) -> int:
     try:
         if importlib.util.find_spec("numba") is None:
             raise Unfusable("Numba is not installed")
-        llvm = _llvm()
         if re.search(r"_float16\(", source) and _machine_features().get("f16c") is False:
             raise Unfusable("this processor cannot convert float16")
         key = _key(source)
@@ -33,16 +32,23 @@ def load(source: str) -> int:
         code = _read(path)
         if code is None:
             _write(path, code := _compile(source, name))
+        return _link(code, name)
     except Unfusable:
         raise
     except Exception as error:  # a broken install must cost speed, not the run
         reason = str(error).strip().partition("\n")[0]
         raise Unfusable(f"Numba cannot be used: {reason}") from error
+
+
+def _link(code: bytes, name: str) -> int:
+    llvm = _llvm()
     engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _machine())
     engine.add_object_file(llvm.ObjectFileRef.from_data(code))
     engine.finalize_object()
+    if not (address := engine.get_function_address(name)):
+        raise Unfusable("Numba cannot be used: the kernel could not be linked")
     _loaded.append(engine)
-    return engine.get_function_address(name)
+    return address
 
 
 def _compile(source: str, name: str) -> bytes:

@@ -1,0 +1,32 @@
+"""The modes that a caller may have put torch in, and in which a step must not run."""
+
+from collections.abc import Iterable
+from contextlib import AbstractContextManager, ExitStack, nullcontext
+from typing import Any
+
+import torch
+
+
+def refuse_graph_capture() -> None:
+    """A step's rate and counts are computed on the host, which a replayed graph never visits."""
+    if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
+        raise RuntimeError(
+            "talweg's step cannot be captured in a CUDA graph: every replay would reuse this "
+            "step's rate and count. Capture the forward and backward passes, and step after "
+            "each replay"
+        )
+
+
+def without_autocast(device_types: Iterable[str]) -> AbstractContextManager[Any]:
+    """Turn autocast off on these kinds of device, from this call until the context ends."""
+    casting = [
+        kind
+        for kind in device_types
+        if torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
+    ]
+    if not casting:
+        return nullcontext()
+    stack = ExitStack()
+    for kind in casting:
+        stack.enter_context(torch.autocast(kind, enabled=False))
+    return stack
