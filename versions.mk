@@ -16,6 +16,9 @@ SLICE := \
 	tests/test_keras_saving.py \
 	tests/test_keras_backends.py::test_on_tensorflow \
 	tests/test_torch_scheduler.py \
+	tests/test_torch_distributed.py::test_two_ranks_equal_one_process \
+	tests/test_torch_hooks.py \
+	tests/test_tf32.py \
 	tests/test_jax_devices.py \
 	tests/test_jax_versions.py \
 	tests/test_keras_hooks.py \
