@@ -13,7 +13,7 @@ SECONDS = 465
 # The share of the time still left that each part may take. JAX gets more than torch, to compile.
 SHARES = {"tests": 0.35, "doctor": 0.2, "torch": 0.5, "jax": 1.0}
 COMMANDS = {
-    "tests": ["pytest", "-q", "--tb=short", "tests/test_triton.py"],
+    "tests": ["pytest", "-q", "--tb=short", "tests/test_cuda.py"],
     "doctor": ["talweg", "doctor"],
 }
 

@@ -23,7 +23,7 @@ _WIDTHS = {
     "ratio": 28,
     "peak MiB": 8,
     "peer's": 6,
-    "path": 19,
+    "path": 22,
 }
 
 
@@ -73,7 +73,7 @@ def run_case(worker: Worker, case: Case, deadline: float, target: float | None) 
 
 def rows(case: Case, result: Result, target: float | None) -> Iterator[str]:
     peer_ms = result.ms.get("peer")
-    peaks = ["" if x is None else f"{x / 2**20:.0f}" for x in (result.peak, result.peer_peak)]
+    peaks = [f"{x / 2**20:.0f}" if x else "" for x in (result.peak, result.peer_peak)]
     notes = (note for row in result.explanation for note in (row.path, row.precision) if note)
     path = ", ".join(dict.fromkeys(notes))
     if result.root_failures:  # they are tried again, so the time is not an ordinary refresh's

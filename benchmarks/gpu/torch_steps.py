@@ -51,7 +51,7 @@ def _peer(case: Case, params: list[torch.Tensor]) -> tuple[str, Step | None]:
         return "Adafactor, foreach", torch.optim.Adafactor(params, foreach=True).step
     if case.rule == "Muon":
         if not hasattr(torch.optim, "Muon"):
-            return "none before torch 2.9", None
+            return "none before 2.9", None
         return "Muon", torch.optim.Muon(params, LR, DECAY, adjust_lr_fn="match_rms_adamw").step
     adamw = torch.optim.AdamW(params, LR, weight_decay=DECAY, fused=True)
 

@@ -43,8 +43,8 @@ def _check(framework: str, seconds: float) -> Outcome:
         status, output, log, hung = 1, expired.stdout or b"", expired.stderr or b"", True
     lines = output.decode(errors="replace").splitlines()
     if status not in (0, REPORTED_FAILURE):
-        cause = f"no end after {seconds:g} s (see --time-limit)" if hung else _crash(status)
-        lines.append(f"FAILED: {cause}")
+        late = f"no end after {seconds:g} s. If the machine is only slow, raise --time-limit"
+        lines.append(f"FAILED: {late if hung else _crash(status)}")
     if status and (messages := _last_messages(log)):
         lines += ["Its last messages:", *(f"  {line}" for line in messages)]
     return Outcome(framework, "\n".join(lines), failed=status != 0)

@@ -39,8 +39,8 @@ def check_recipe(framework: Framework, recipe: Recipe, device: str) -> bool:
     problem = Problem.draw()
     try:
         result, explanation = framework.train(recipe, problem, device)
-    except Exception:
-        print(f"FAILED\n{traceback.format_exc(limit=-5)}", end="")
+    except Exception as failure:
+        _report(failure)
         return False
     precisions = {row.precision for row in explanation} - {""}
     error, allowed = problem.error(recipe, result), 1e-2 if "half" in precisions else 1e-3
@@ -51,14 +51,20 @@ def check_recipe(framework: Framework, recipe: Recipe, device: str) -> bool:
     return passed
 
 
+def _report(failure: Exception) -> None:
+    """The message, and then where the trouble began."""
+    lines = traceback.format_exception(failure.__cause__ or failure, limit=-5)
+    print(f"FAILED: {failure}\n", *lines, sep="", end="")
+
+
 def main(name: str, seconds: float) -> int:
     # A crash or a hang then leaves a traceback behind, even from inside compiled code.
     faulthandler.enable()
     faulthandler.dump_traceback_later(seconds, exit=True)
     try:
         return 0 if check_framework(name, seconds) else REPORTED_FAILURE
-    except Exception:
-        print(f"FAILED\n{traceback.format_exc(limit=-5)}", end="")
+    except Exception as failure:
+        _report(failure)
         return REPORTED_FAILURE
 
 
