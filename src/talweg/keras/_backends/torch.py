@@ -9,7 +9,6 @@ from typing import Any
 
 import keras
 import torch
-from keras.src.backend.common.stateless_scope import in_stateless_scope
 
 from talweg.engine import memory, phases
 from talweg.engine.functional import RunState
@@ -18,6 +17,7 @@ from talweg.engine.plan import Plan
 from talweg.engine.routing import Route
 from talweg.engine.tally import Tally
 from talweg.keras import _learner, _run
+from talweg.keras._hooks import in_stateless_scope
 from talweg.keras._learner import Batch
 from talweg.keras._parameters import Variable
 from talweg.keras._run import Grads
