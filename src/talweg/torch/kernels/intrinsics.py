@@ -86,8 +86,9 @@ def _narrow_float16(builder: Any, x: Any) -> Any:
 def _control(builder: Any, name: str, value: Any) -> Any:
     cell = cgutils.alloca_once_value(builder, value)
     if _X86:
-        kind = ir.FunctionType(ir.VoidType(), [cell.type])
-        builder.call(cgutils.get_or_insert_function(builder.module, kind, name), [cell])
+        place = builder.bitcast(cell, cgutils.voidptr_t)  # older LLVMs mind a pointer's type
+        kind = ir.FunctionType(ir.VoidType(), [place.type])
+        builder.call(cgutils.get_or_insert_function(builder.module, kind, name), [place])
     return builder.load(cell)
 
 
