@@ -8,6 +8,7 @@ NAMES = (
     "startup",
     "scaling",
     "matrix",
+    "precision",
     "roots",
     "pruning",
     "distributed",
