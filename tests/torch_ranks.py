@@ -232,6 +232,7 @@ def check_only_served_devices_reach_the_backend():
 
 def check_offloaded_state_stays_with_its_parameter():
     """Its shard is on the CPU while its mesh is of another device, as under FSDP2's offload."""
+    torch.meta = torch.cpu  # a mesh looks for its device's module there
     mesh = DeviceMesh.from_group(dist.group.WORLD, "meta")
     placed = DTensor.from_local(torch.empty(2, 3, device="meta"), mesh, [Shard(0)], run_check=False)
     param = nn.Parameter(torch.zeros_like(placed, device="cpu"))
