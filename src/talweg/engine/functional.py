@@ -8,11 +8,12 @@ from typing import Any, NamedTuple
 
 from talweg.clipping import global_norm
 from talweg.engine import phases
+from talweg.engine.counters import Counters
 from talweg.engine.phases import Verdict
-from talweg.engine.plan import FORMAT_VERSION, Bucket, Entry, Plan
+from talweg.engine.plan import Bucket, Entry, Plan
 from talweg.engine.report import sparsity_stats
 from talweg.engine.routing import Route
-from talweg.engine.tally import Tally
+from talweg.engine.state import FORMAT_VERSION
 from talweg.layout import Shape
 from talweg.ops import Array, Ops, host
 from talweg.pruning import masks as pruning
@@ -30,7 +31,7 @@ class RunState(NamedTuple):
     """
 
     format: dict[str, Array]
-    tally: Tally
+    tally: Counters
     slots: dict[str, Array]
     masks: dict[str, Array]
     carries: dict[str, Array]
@@ -49,7 +50,7 @@ class RunState(NamedTuple):
         def each(table: dict[str, Array]) -> dict[str, Any]:
             return {key: function(x) for key, x in table.items()}
 
-        head = each(self.format), Tally(*map(function, self.tally))
+        head = each(self.format), Counters(*map(function, self.tally))
         return RunState(*head, each(self.slots), each(self.masks), each(self.carries))
 
     def of(self, bucket: Bucket) -> State:
@@ -82,8 +83,8 @@ class Blank:
 
 def blank_state(plan: Plan, real: str) -> RunState:
     """The state before the first step, with counts in int32 and other numbers in `real`."""
-    first = Tally(lr=plan.recipe.rate(host, plan.recipe.rule, 0))
-    tally = Tally(*(Blank((), "int32" if isinstance(x, int) else real, x) for x in first))
+    first = Counters(lr=plan.recipe.rate(host, plan.recipe.rule, 0))
+    tally = Counters(*(Blank((), "int32" if isinstance(x, int) else real, x) for x in first))
     slots = {}
     for bucket in plan.buckets:
         owners = tuple(member.entry for member in bucket.members)
@@ -259,7 +260,7 @@ class _Step:
         ]
         return zeroing, {pruned[i].name: mask for i, mask in masks.items()}
 
-    def tally(self, norm: Array) -> Tally:
+    def tally(self, norm: Array) -> Counters:
         xp, before = self.xp, self.state.tally
         real = xp.dtype(before.lr)
         lr = xp.astype(self.rate(self.plan.recipe.rule), real)

@@ -32,8 +32,9 @@ def check_fits(entries: Iterable[Entry], capacity: float) -> None:
     entries = [entry for entry in entries if entry.preconditioned]
     if not entries:
         return
-    worst = max(entries, key=lambda entry: max(entry.slot_bytes))
-    needed = sum(entry.state_bytes for entry in entries) + _WORKSPACE * max(worst.slot_bytes)
+    largest = [max(spec.nbytes for spec in entry.state.values()) for entry in entries]
+    worst = entries[largest.index(max(largest))]
+    needed = sum(entry.state_bytes for entry in entries) + _WORKSPACE * max(largest)
     if needed > capacity and worst.view:
         raise TooLarge(
             f"{type(worst.rule).__name__} would need {format_bytes(needed)} of memory, and there "

@@ -1,20 +1,17 @@
 """The plan of a run: each parameter's rule and view, and the buckets that hold their state."""
 
-import math
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
 
 from talweg.engine.parameters import Parameter
 from talweg.engine.routing import Route, check_routes, route, select_pruned
+from talweg.engine.state import ArraySpec, parameter_state
 from talweg.layout import Shape, View
 from talweg.ops import work_dtype
 from talweg.recipe import Recipe
 from talweg.rules.base import MatrixRule, Preconditioner, Rule, Slot
-
-FORMAT_VERSION = 1
-"""Of saved state, in every framework. The names and shapes of slots and buckets are part of it."""
 
 _DTYPES = ("float64", "float32", "bfloat16", "float16")
 
@@ -71,15 +68,19 @@ class Entry:
         """The state of each stack."""
         return [self.rule.slots(shape) for shape in self.stacks]
 
-    @property
-    def slot_bytes(self) -> list[int]:
-        width = 8 if self.dtype == "float64" else 4
-        return [width * math.prod(slot.shape) for slots in self.slots for slot in slots.values()]
+    @cached_property
+    def state(self) -> Mapping[str, ArraySpec]:
+        """The parameter's arrays of state, by key."""
+        extras = {"pruned": self.pruned, "compensated": self.compensated}
+        return parameter_state(self.parameter, self.rule, self.view, **extras)
+
+    def slots_of(self, stack: int) -> dict[str, str]:
+        """The key of each slot of one stack, by the name that the rule gives it."""
+        return {x.slot: key for key, x in self.state.items() if x.slot and x.stack == stack}
 
     @property
     def state_bytes(self) -> int:
-        per_weight = self.pruned + 4 * self.compensated
-        return sum(self.slot_bytes) + per_weight * self.parameter.layout.size
+        return sum(spec.nbytes for spec in self.state.values())
 
 
 class Member(NamedTuple):

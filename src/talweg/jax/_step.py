@@ -8,10 +8,10 @@ import jax
 import jax.numpy as jnp
 
 from talweg.engine import functional, memory
-from talweg.engine.fit import check_state
+from talweg.engine.counters import Counters
 from talweg.engine.functional import RunState
 from talweg.engine.plan import Plan
-from talweg.engine.tally import Tally
+from talweg.engine.validation import check_state
 from talweg.jax import _mesh, _replicas
 from talweg.jax._settings import Settings
 from talweg.jax._tree import Leaves, PyTree
@@ -123,14 +123,14 @@ def _can_fail(plan: Plan) -> bool:
     return plan.recipe.guarded or any(isinstance(e.rule, Preconditioner) for e in plan.entries)
 
 
-def _announced(tally: Tally, before: Tally) -> Tally:
+def _announced(tally: Counters, before: Counters) -> Counters:
     """The tally, after a visit to the host if there is a streak to warn of.
 
     `jax.debug.callback` is an effect, and would put every step on jit's slow dispatch path. A pure
     callback is none, and is kept by having the count pass through it.
     """
 
-    def warn(tally: Tally, before: Tally, replica: Array) -> Array:
+    def warn(tally: Counters, before: Counters, replica: Array) -> Array:
         if replica == 0:
             tally.warn(before)
         return tally.skipped

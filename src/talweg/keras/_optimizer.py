@@ -12,9 +12,9 @@ import numpy as np
 
 from talweg._config import check_keys
 from talweg.engine import memory, report
+from talweg.engine.counters import Counters
 from talweg.engine.functional import Blank, blank_state
 from talweg.engine.plan import Plan
-from talweg.engine.tally import Tally
 from talweg.keras import _hooks
 from talweg.keras._backends import backend
 from talweg.keras._parameters import Variable, describe_all, is_trained, path
@@ -94,8 +94,8 @@ class Optimizer(keras.optimizers.Optimizer):
             return self._run.read()[1].stats(backend.xp)
         if self._pending is not None:
             state = self._pending.state()
-            return Tally(*(state[key] for key in Tally._fields)).stats()
-        return Tally(lr=self.recipe.rate(host, self.recipe.rule, 0)).stats()
+            return Counters(*(state[key] for key in Counters._fields)).stats()
+        return Counters(lr=self.recipe.rate(host, self.recipe.rule, 0)).stats()
 
     def explain(self) -> report.Explanation:
         """A printable table of how each variable is trained."""

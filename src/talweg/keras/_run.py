@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import ClassVar, Literal, TypeAlias
 
+from talweg.engine.counters import Counters
 from talweg.engine.functional import RunState
 from talweg.engine.plan import Plan
-from talweg.engine.tally import Tally
 from talweg.keras._parameters import Variable
 from talweg.ops import Array, Ops
 
@@ -30,7 +30,7 @@ class Run:
     xp: ClassVar[Ops]
 
     def __post_init__(self) -> None:
-        self._seen = Tally()
+        self._seen = Counters()
 
     def apply(self, grads: Grads, clipped_norm: Array) -> None:
         """Take a step on gradients that are already reduced over the replicas."""
@@ -48,8 +48,8 @@ class Run:
         rate = self.value(self.rate)
         return self.xp.where(rate == self.first_rate, 1.0, rate / self.first_rate)
 
-    def tally(self) -> Tally:
-        return Tally(*map(self.value, self.state.tally))
+    def tally(self) -> Counters:
+        return Counters(*map(self.value, self.state.tally))
 
     def read(self) -> tuple[list[Array], RunState]:
         return [self.value(param) for param in self.params], self.state.map(self.value)
@@ -77,12 +77,12 @@ class Run:
     def warn_late(self) -> None:
         """Give the warnings that the steps themselves could not."""
 
-    def warn(self, tally: Tally, before: Tally | None = None) -> None:
+    def warn(self, tally: Counters, before: Counters | None = None) -> None:
         """Warn of the streaks that have become long since `before`, or since the last look.
 
         Every replica reports the same step, and only the first is heard.
         """
-        tally, seen = Tally(*map(float, tally)), self._seen
+        tally, seen = Counters(*map(float, tally)), self._seen
         self._seen = tally
         if (tally.step, tally.skipped) != (seen.step, seen.skipped):
-            tally.warn(Tally(*map(float, before or seen)))
+            tally.warn(Counters(*map(float, before or seen)))

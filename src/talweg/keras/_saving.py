@@ -12,10 +12,11 @@ from typing import Any, Self
 
 import numpy as np
 
-from talweg.engine.fit import check_state, check_version
 from talweg.engine.functional import blank_state
 from talweg.engine.parameters import Parameter
-from talweg.engine.plan import FORMAT_VERSION, Entry, Plan
+from talweg.engine.plan import Entry, Plan
+from talweg.engine.state import FORMAT_VERSION
+from talweg.engine.validation import check_state, check_version
 from talweg.layout import Layout
 
 HEAD = 2

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from talweg.engine.tally import Tally
+from talweg.engine.counters import Counters
 from talweg.ops import host
 from talweg.torch import kernels
 
@@ -23,11 +23,11 @@ class _Pending(NamedTuple):
 class Books:
     """A step on an accelerator is booked as applied, and its outcome is read one step later."""
 
-    def __init__(self, tally: Tally, guarded: bool) -> None:
+    def __init__(self, tally: Counters, guarded: bool) -> None:
         self._tally, self._guarded = tally, guarded
         self._pending: _Pending | None = None
 
-    def __reduce__(self) -> tuple[type, tuple[Tally, bool]]:
+    def __reduce__(self) -> tuple[type, tuple[Counters, bool]]:
         return Books, (self.settle(), self._guarded)
 
     def enter(
@@ -59,7 +59,7 @@ class Books:
         if all(map(kernels.on_host, devices)):
             self.settle()
 
-    def settle(self) -> Tally:
+    def settle(self) -> Counters:
         """The tally with every step in it."""
         if self._pending:
             counts, present, lr, readings, arrivals = self._pending

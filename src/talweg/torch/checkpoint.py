@@ -11,9 +11,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from talweg.engine.fit import check_version
-from talweg.engine.plan import FORMAT_VERSION, Entry
-from talweg.engine.tally import Tally
+from talweg.engine.counters import Counters
+from talweg.engine.plan import Entry
+from talweg.engine.state import FORMAT_VERSION
+from talweg.engine.validation import check_version
 from talweg.recipe import foreign
 from talweg.rules.base import Rule
 from talweg.schedules import Schedule
@@ -30,13 +31,13 @@ class Saved(NamedTuple):
 
     tables: list[dict[str, Any]]
     states: Sequence[Found]
-    tally: Tally
+    tally: Counters
     base_lr: float
     described: list[Any] | None
 
 
 def complete(
-    state_dict: dict[str, Any], run: Run, positions: Sequence[int], tally: Tally, groups: Groups
+    state_dict: dict[str, Any], run: Run, positions: Sequence[int], tally: Counters, groups: Groups
 ) -> dict[str, Any]:
     """Add the record to torch's state dict, and the state that other ranks hold."""
     state = state_dict["state"] = {key: dict(x) for key, x in state_dict["state"].items() if x}
@@ -78,7 +79,7 @@ def take_apart(
         for table, old, rule, record in zip(tables, saved, groups.rules, records, strict=True)
     ]
     described = [each for record in records for each in record["parameters"]]
-    return Saved(merged, states, Tally(**records[0]["tally"]), records[0]["base_lr"], described)
+    return Saved(merged, states, Counters(**records[0]["tally"]), records[0]["base_lr"], described)
 
 
 def check(saved: Saved, entries: Mapping[int, Entry], sources: Sequence[Mapping[str, Any]]) -> None:
@@ -187,4 +188,6 @@ def _from_foreign(
         merged.append(_merge(table, settings, rule, lr_is_factor=False))
     states = [foreign.slots(state) for state in states]
     step = max((int(state["step"]) for state in states if "step" in state), default=0)
-    return Saved(merged, states, Tally(step=step, lr=float(merged[0]["lr"])), groups.base_lr, None)
+    return Saved(
+        merged, states, Counters(step=step, lr=float(merged[0]["lr"])), groups.base_lr, None
+    )

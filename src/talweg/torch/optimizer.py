@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from talweg.engine import report
+from talweg.engine.counters import Counters
 from talweg.engine.parameters import Parameter
-from talweg.engine.tally import Tally
 from talweg.ops.torch import xp
 from talweg.recipe import Recipe
 from talweg.recipe.recipe import as_recipe
@@ -65,7 +65,7 @@ class Optimizer(torch.optim.Optimizer):
         self._forget()
         super().__init__(params, dict(self._groups.defaults))
         self._prepare()
-        first = Tally(lr=self._groups.rate(MAIN, 0))
+        first = Counters(lr=self._groups.rate(MAIN, 0))
         self._books = Books(first, self.recipe.guarded)
 
     @property

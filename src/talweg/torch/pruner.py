@@ -7,10 +7,10 @@ import torch
 from torch import Tensor, nn
 
 from talweg._config import WrongType, convert
-from talweg.engine.fit import check_version
-from talweg.engine.plan import FORMAT_VERSION
 from talweg.engine.report import sparsity_stats
 from talweg.engine.routing import select_pruned
+from talweg.engine.state import FORMAT_VERSION
+from talweg.engine.validation import check_version
 from talweg.ops import host
 from talweg.ops.torch import xp
 from talweg.pruning import Prune, masks

@@ -11,11 +11,11 @@ import keras
 import torch
 
 from talweg.engine import memory, phases
+from talweg.engine.counters import Counters
 from talweg.engine.functional import RunState
 from talweg.engine.phases import Verdict
 from talweg.engine.plan import Plan
 from talweg.engine.routing import Route
-from talweg.engine.tally import Tally
 from talweg.keras import _learner, _run
 from talweg.keras._hooks import in_stateless_scope
 from talweg.keras._learner import Batch
@@ -84,7 +84,7 @@ class Run(_run.Run):
             for variable in (*self.params, *self.state.named().values()):
                 variable.assign(variable.value.clone())
         recipe, bound, scale = self.plan.recipe, self._bind(), float(self.scale())
-        before = Tally(*(x.item() for x in self.tally()))
+        before = Counters(*(x.item() for x in self.tally()))
         taken = bound.gradients.take(self.aligned(grads))
         norm, verdict = self._judge(bound, taken, clipped_norm)
         ok = not recipe.guarded or math.isfinite(norm)

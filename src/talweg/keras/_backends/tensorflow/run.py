@@ -8,8 +8,8 @@ from typing import Any, TypeAlias
 import tensorflow as tf
 
 from talweg.engine import functional
+from talweg.engine.counters import Counters
 from talweg.engine.plan import Plan
-from talweg.engine.tally import Tally
 from talweg.keras import _run
 from talweg.keras._backends.tensorflow import slices
 from talweg.keras._backends.tensorflow.context import local, native
@@ -128,9 +128,9 @@ class Run(_run.Run):
             local(self.params[index]).assign(xp.where(mask, weight, 0.0))
             self.state.masks[entry.name].assign(mask)
 
-    def _call_back(self, after: Tally, before: Tally) -> None:
+    def _call_back(self, after: Counters, before: Counters) -> None:
         def warn(*values: Array) -> None:
-            self.warn(Tally(*values[: len(after)]), Tally(*values[len(after) :]))
+            self.warn(Counters(*values[: len(after)]), Counters(*values[len(after) :]))
 
         tf.py_function(warn, [*after, *before], [])
 

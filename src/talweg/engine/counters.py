@@ -1,4 +1,4 @@
-"""The counts that a run keeps about itself, and the warnings that they give."""
+"""The counters that a run keeps about itself, and the warnings that they give."""
 
 import math
 import warnings
@@ -9,11 +9,12 @@ from talweg.ops import Array, Ops
 LONG_SKIP_STREAK = 20
 LONG_FAILURE_STREAK = 10
 
-# People check state for NaN, and so does `jax_debug_nans`. So a non-finite norm is stored as:.
+# People check state for NaN, and so does `jax_debug_nans`. So a non-finite norm is stored
+# as one of these negative numbers.
 _NAN, _INF = -1.0, -2.0
 
 
-class Tally(NamedTuple):
+class Counters(NamedTuple):
     """Python numbers in torch, and arrays of shape () in a compiled step."""
 
     step: Array = 0
@@ -26,12 +27,12 @@ class Tally(NamedTuple):
 
     def after(
         self, xp: Ops, ok: Array, lr: Array, grad_norm: Array, refreshed: Array, failures: Array
-    ) -> "Tally":
-        """The tally once a step has been applied, or skipped if not `ok`."""
+    ) -> "Counters":
+        """The counters once a step has been applied, or skipped if not `ok`."""
         zero = self.step * 0
         streak = xp.where(failures > 0, self.failure_streak + 1, zero)
         grad_norm = xp.where(grad_norm == math.inf, _INF, grad_norm)
-        return Tally(
+        return Counters(
             step=xp.where(ok, self.step + 1, self.step),
             skipped=xp.where(ok, self.skipped, self.skipped + 1),
             skip_streak=xp.where(ok, zero, self.skip_streak + 1),
@@ -41,13 +42,13 @@ class Tally(NamedTuple):
             grad_norm=xp.where(xp.isfinite(grad_norm), grad_norm, _NAN),
         )
 
-    def alarming(self, before: "Tally") -> Array:
+    def alarming(self, before: "Counters") -> Array:
         """Whether a streak has become long since `before`."""
         return _crossed(before.skip_streak, self.skip_streak, LONG_SKIP_STREAK) | _crossed(
             before.failure_streak, self.failure_streak, LONG_FAILURE_STREAK
         )
 
-    def warn(self, before: "Tally") -> None:
+    def warn(self, before: "Counters") -> None:
         """Warn of each streak that has become long since `before`."""
         if _crossed(before.skip_streak, self.skip_streak, LONG_SKIP_STREAK):
             warnings.warn(

@@ -1,0 +1,95 @@
+"""The schema of an optimiser's state, which is the same in every framework.
+
+Each parameter has a count of its own updates, and the arrays that `parameter_state` lists. The run
+has those of `run_state`. Allocation, validation, memory and sharding all read these two.
+"""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Literal
+
+from talweg.engine.counters import Counters
+from talweg.engine.parameters import Parameter
+from talweg.layout import Shape, View
+from talweg.ops import Array, Ops, host, work_dtype
+from talweg.recipe import Recipe
+from talweg.rules.base import Rule
+
+FORMAT_VERSION = 1
+"""Of saved state, in every framework. The keys, shapes and types below are part of it."""
+
+_BYTES = {"bool": 1, "bfloat16": 2, "float16": 2, "int32": 4, "float32": 4, "float64": 8}
+_UNLIKE_SIZES = (2, 3, 5, 7)
+
+
+@dataclass(frozen=True)
+class ArraySpec:
+    """One array of state.
+
+    Attributes:
+        fill: Its first value. "param" makes it start as a copy of its parameter.
+        axes: "param" if it has the parameter's own shape. "blocks" if it has a value for each
+            weight of one stack, in its shape. "other" for the rest, such as statistics.
+        slot: The name by which the rule knows it, or None for the engine's own arrays.
+        stack: Which of the parameter's stacks it belongs to.
+    """
+
+    shape: Shape
+    dtype: str
+    fill: Array | Literal["param"] = 0.0
+    axes: Literal["param", "blocks", "other"] = "other"
+    slot: str | None = None
+    stack: int = 0
+
+    @property
+    def nbytes(self) -> int:
+        return _BYTES[self.dtype] * math.prod(self.shape)
+
+    def initial(self, xp: Ops, param: Array = None, view: View | None = None) -> Array:
+        """Its first value, on the device of `param`. A copy in blocks needs the rule's `view`."""
+        if not isinstance(self.fill, str):
+            return xp.full(self.shape, self.fill, self.dtype, param)
+        values = view.split(xp, param)[self.stack] if view and self.axes == "blocks" else param
+        return xp.astype(values, self.dtype) * 1  # the product is never the parameter's own memory
+
+
+def parameter_state(
+    parameter: Parameter, rule: Rule, view: View | None, *, pruned: bool, compensated: bool
+) -> Mapping[str, ArraySpec]:
+    """A parameter's arrays by key: its rule's slots, its pruning "mask" and its Kahan "carry".
+
+    A slot's key is its name, with "_0", "_1" and so on if the view has several stacks.
+    """
+    dtype, specs = work_dtype(parameter.dtype), {}
+    shapes = (view.stacks if view else (parameter.shape,)) if parameter.layout.size else ()
+    for stack, shape in enumerate(shapes):
+        for name, slot in rule.slots(shape).items():
+            per_weight = slot.shape == shape and _follows_its_shape(rule, name, len(shape))
+            axes: Literal["param", "blocks"] = "blocks" if view else "param"
+            key = name if len(shapes) == 1 else f"{name}_{stack}"
+            specs[key] = ArraySpec(
+                tuple(slot.shape), dtype, slot.fill, axes if per_weight else "other", name, stack
+            )
+    if pruned:
+        specs["mask"] = ArraySpec(parameter.shape, "bool", True, "param")
+    if compensated:
+        specs["carry"] = ArraySpec(parameter.shape, dtype, 0.0, "param")
+    return specs
+
+
+def run_state(recipe: Recipe, real: str) -> Mapping[str, ArraySpec]:
+    """The arrays of the whole run by key: its counters, in int32 or in the float type `real`."""
+    first = Counters(lr=recipe.rate(host, recipe.rule, 0))._asdict()
+    return {
+        key: ArraySpec((), "int32" if isinstance(x, int) else real, x) for key, x in first.items()
+    }
+
+
+def _follows_its_shape(rule: Rule, name: str, rank: int) -> bool:
+    """A square block's statistics have its shape only by chance, which unequal sides bring out."""
+    if rank > len(_UNLIKE_SIZES):
+        return True
+    probe = _UNLIKE_SIZES[:rank]
+    slot = rule.slots(probe).get(name)
+    return slot is None or tuple(slot.shape) == probe
