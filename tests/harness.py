@@ -101,8 +101,7 @@ class _NumPy:
         found = [describe([k], x.shape, dtype, channels_last=False) for k, x in params.items()]
         self.plan = Plan.make(as_recipe(recipe), complete(found, None))
         self.values = {name: x.astype(dtype) for name, x in params.items()}
-        blank = functional.blank_state(self.plan, "float64")
-        self.state = blank.map(lambda x: np.full(x.shape, x.fill, x.dtype))
+        self.state = functional.initial_state(host, self.plan, list(self.values.values()))
 
     def step(self, grads):
         values = list(self.values.values())
@@ -115,7 +114,7 @@ class _NumPy:
         return {name: np.asarray(x, "float64") for name, x in self.values.items()}
 
     def stats(self):
-        return self.state.stats(host)
+        return self.state.stats(host, self.plan)
 
 
 class _Torch:

@@ -61,8 +61,7 @@ class Problem(NamedTuple):
             for i, x in enumerate(params)
         ]
         plan = Plan.make(recipe, described)
-        blank = functional.blank_state(plan, "float64")
-        state = blank.map(lambda x: np.full(x.shape, x.fill, x.dtype))
+        state = functional.initial_state(host, plan, params)
         for grads in self.steps:
             wide = [grad.astype("float64") for grad in grads]
             with np.errstate(all="ignore"):  # a rule computes both sides of each `where`

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from talweg.ops import Array, Ops
+from talweg.recipe import Recipe
 from talweg.rules.base import Preconditioner, Rule, Scalars, State
 
 
@@ -22,8 +23,19 @@ class Verdict(NamedTuple):
         return grad if self.factor is None else grad * xp.astype(self.factor, dtype)
 
 
+def judge(xp: Ops, recipe: Recipe, norm: Array, clip: bool) -> Verdict:
+    """The verdict on gradients of this norm, which is None if it was not measured.
+
+    `clip` is false for gradients that were clipped beforehand.
+    """
+    if norm is None:
+        return Verdict()
+    factor = recipe.clip.factor(xp, norm) if clip and recipe.clip else None
+    return Verdict(factor, xp.isfinite(norm) if recipe.guarded else None)
+
+
 def scalars(xp: Ops, rule: Rule, rate: Array, count: Array) -> Scalars:
-    """A rule's scalars for a parameter that has had `count` updates."""
+    """A rule's scalars for a parameter that has had `count` updates, or for a vector of such."""
     return rule.with_settings(lr=rate).scalars(xp, count)
 
 

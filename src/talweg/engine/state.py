@@ -16,7 +16,7 @@ from talweg.ops import Array, Ops, host, work_dtype
 from talweg.recipe import Recipe
 from talweg.rules.base import Rule
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 """Of saved state, in every framework. The keys, shapes and types below are part of it."""
 
 _BYTES = {"bool": 1, "bfloat16": 2, "float16": 2, "int32": 4, "float32": 4, "float64": 8}

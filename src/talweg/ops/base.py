@@ -5,6 +5,8 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, TypeAlias, TypeVar
 
+import numpy as np
+
 Array: TypeAlias = Any
 """An array of any framework, or a Python number standing in for one of shape ()."""
 
@@ -169,6 +171,10 @@ class Ops:
     def argsort(self, x: Array) -> Array:
         """The stable ascending order along the last axis."""
         return self.lib.argsort(x, axis=-1, stable=True)
+
+    def take(self, x: Array, indices: Sequence[int]) -> Array:
+        """These elements of a vector."""
+        return x[np.asarray(indices)]
 
     def take_columns(self, x: Array, order: Array) -> Array:
         """The columns of each matrix (..., r, c), in that matrix's `order` (..., 1, c)."""
