@@ -13,7 +13,7 @@ from harness import RULES, error, problem, run
 from torch_helpers import assert_identical, every_rule, leaves, set_grads, snapshot
 
 import talweg as tw
-from talweg.torch.kernels import cuda
+from talweg.torch._kernels import cuda
 
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 DEVICE = "cpu" if INTERPRETED else "cuda"

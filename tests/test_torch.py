@@ -28,7 +28,7 @@ from torch_helpers import (
 
 import talweg as tw
 from talweg.rules import Slot
-from talweg.torch.kernels import native
+from talweg.torch._kernels import native
 
 Optimizer = tw.torch.Optimizer
 both_paths = pytest.mark.parametrize("fused", [True, False])

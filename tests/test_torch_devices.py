@@ -11,7 +11,7 @@ from harness import RULES
 from torch_helpers import Tied, assert_identical, leaves, loss_of, set_grads, tokens
 
 import talweg as tw
-from talweg.torch import kernels
+from talweg.torch import _kernels
 
 VARIANTS = RULES | {
     "muon": replace(RULES["muon"], precision="float32"),
@@ -24,7 +24,7 @@ every_variant = pytest.mark.parametrize("rule", VARIANTS.values(), ids=VARIANTS)
 @pytest.fixture
 def with_kernels(monkeypatch):
     """The CPU's kernels stand in for the device's, and work on the shadows of its tensors."""
-    monkeypatch.setattr(kernels, "backend_for", lambda device: kernels.cpu)
+    monkeypatch.setattr(_kernels, "backend_for", lambda device: _kernels.cpu)
 
 
 def on(device, dtype=torch.float32):

@@ -12,8 +12,9 @@ import torch
 from torch_helpers import leaves, set_grads
 
 import talweg as tw
-from talweg.torch import internals, tensors
-from talweg.torch.kernels import cpu, native
+from talweg.torch import _internals
+from talweg.torch._kernels import cpu, native
+from talweg.torch._step import tensors
 
 WITHOUT_THEM = """
 import sys, torch, torch.utils._pytree
@@ -34,7 +35,7 @@ hidden = [table.pop(name) for table, name in private]
 import talweg as tw, talweg.torch
 for (table, name), value in zip(private, hidden):
     table[name] = value
-assert tw.torch.interrupts._signal is signal and tw.torch.internals._TensorGuards is None
+assert tw.torch._step.interrupts._signal is signal and tw.torch._internals._TensorGuards is None
 
 model, calls = torch.nn.Linear(2, 2, bias=False), []
 torch.nn.init.zeros_(model.weight)
@@ -61,16 +62,16 @@ def test_talweg_trains_on_a_torch_that_has_none_of_them():
 def test_this_torch_has_them_all():
     """Otherwise the step is right but slower, which should not go unnoticed."""
     params = leaves((2, 3))
-    assert internals.quick_check(params)(*params)
-    assert not internals.is_watched(torch.optim.SGD(params))
-    assert internals._foreach_mul_ and internals._tree_map
+    assert _internals.quick_check(params)(*params)
+    assert not _internals.is_watched(torch.optim.SGD(params))
+    assert _internals._foreach_mul_ and _internals._tree_map
 
 
-@pytest.mark.parametrize("guards", [internals._TensorGuards, None, lambda: "another signature"])
+@pytest.mark.parametrize("guards", [_internals._TensorGuards, None, lambda: "another signature"])
 def test_any_change_of_a_tensor_is_noticed(guards, monkeypatch):
-    monkeypatch.setattr(internals, "_TensorGuards", guards)
+    monkeypatch.setattr(_internals, "_TensorGuards", guards)
     x = torch.ones(4, 4)
-    forms = tensors.Forms([x])
+    forms = tensors.Signatures([x])
     assert forms.match([x.clone()]) and not forms.match([x, x])
     for other in (x.double(), x.t(), x[:3], x.view(-1), x.to("meta"), x.to_sparse()):
         assert not forms.match([other])
@@ -78,9 +79,9 @@ def test_any_change_of_a_tensor_is_noticed(guards, monkeypatch):
 
 def test_nests_are_mapped_alike_without_torchs_pytrees(monkeypatch):
     nest = {"a": [1, (2, 3)], "b": namedtuple("Pair", "x y")(4, {"c": 5})}
-    expected = internals.map_leaves(str, nest)
-    monkeypatch.setattr(internals, "_tree_map", None)
-    assert repr(internals.map_leaves(str, nest)) == repr(expected) != repr(nest)
+    expected = _internals.map_leaves(str, nest)
+    monkeypatch.setattr(_internals, "_tree_map", None)
+    assert repr(_internals.map_leaves(str, nest)) == repr(expected) != repr(nest)
 
 
 def test_hooks_around_loading_keep_their_order_and_can_be_removed():

@@ -15,7 +15,7 @@ from torch_helpers import assert_identical, every_rule, leaves, set_grads, snaps
 
 import talweg as tw
 from talweg.rules import Slot
-from talweg.torch.kernels import native, threads
+from talweg.torch._kernels import native, threads
 
 Optimizer = tw.torch.Optimizer
 GUARD, MARGIN = 12345.0, 64
@@ -290,7 +290,7 @@ def test_a_damaged_or_unwritable_cache_costs_only_time(tmp_path, monkeypatch):
         return x.tolist(), optimizer.explain().rows[0].path
 
     monkeypatch.setattr(native, "load", native.load.__wrapped__)
-    monkeypatch.setattr(tw.torch.kernels.cpu, "build", tw.torch.kernels.cpu.build.__wrapped__)
+    monkeypatch.setattr(tw.torch._kernels.cpu, "build", tw.torch._kernels.cpu.build.__wrapped__)
     expected = [0.75] * 3, "fused: Numba"
     assert train(tmp_path) == expected
     (file,) = tmp_path.iterdir()

@@ -13,7 +13,7 @@ from harness import RULES
 from torch_helpers import leaves
 
 import talweg as tw
-from talweg.torch.kernels import cpu, cuda
+from talweg.torch._kernels import cpu, cuda
 
 triton = pytest.importorskip("triton")
 
@@ -33,7 +33,7 @@ def kernels_of(recipe, dtype, monkeypatch):
     params = leaves((6, 12), dtype=dtype)
     optimizer = tw.torch.Optimizer(params, recipe)
     optimizer.explain()
-    return [*kernels, tw.torch.gradients._squares(str(dtype).removeprefix("torch."))]
+    return [*kernels, tw.torch._step.gradients._squares(str(dtype).removeprefix("torch."))]
 
 
 def spilled_bytes(cubin, folder):

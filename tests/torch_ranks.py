@@ -31,7 +31,7 @@ from torch_helpers import (
 )
 
 import talweg as tw
-from talweg.torch import team
+from talweg.torch._distributed import collectives
 
 Optimizer, train_step = tw.torch.Optimizer, tw.torch.train_step
 RAMP = tw.schedules.SparsityRamp(final=0.6, begin=1, end=5)
@@ -173,11 +173,11 @@ def check_state_is_divided_and_saved_whole():
     single = Optimizer(network().bfloat16(), optimizer.recipe)
     assert optimizer.explain().state_bytes < 0.65 * single.explain().state_bytes
 
-    patience, team.PATIENCE = team.PATIENCE, 0.05
+    patience, collectives.PATIENCE = collectives.PATIENCE, 0.05
     if dist.get_rank() == 0:
         with pytest.raises(RuntimeError, match="every rank must call it"):
             optimizer.state_dict()
-    team.PATIENCE = patience
+    collectives.PATIENCE = patience
     dist.barrier()
 
     saved = through_a_file(optimizer.state_dict())

@@ -24,14 +24,15 @@ from talweg.keras._run import Grads
 from talweg.ops import Array, host
 from talweg.ops.torch import xp
 from talweg.pruning import masks as pruning
-from talweg.torch import modes, tensors
-from talweg.torch.gradients import Gradients
-from talweg.torch.jobs import Weights, columns
-from talweg.torch.masking import renew_masks
-from talweg.torch.stepper import Settings, Stepper
-from talweg.torch.team import world_size
-from talweg.torch.tensors import Column
-from talweg.torch.update import Setting
+from talweg.torch import _modes
+from talweg.torch._distributed.collectives import world_size
+from talweg.torch._step import tensors
+from talweg.torch._step.batching import Settings, Stepper
+from talweg.torch._step.gradients import Gradients
+from talweg.torch._step.jobs import Weights, columns
+from talweg.torch._step.masks import renew_masks
+from talweg.torch._step.tensors import TensorList
+from talweg.torch._step.update import Setting
 
 
 def real() -> str:
@@ -73,13 +74,13 @@ class Run(_run.Run):
     def paths(self) -> list[str]:
         bound = self._bind()
         settings = self._settings(0, 1.0, Verdict(1.0 if self.plan.recipe.clip else None))
-        paths = bound.stepper.paths(bound.weights(Column(bound.params)), settings)
+        paths = bound.stepper.paths(bound.weights(TensorList(bound.params)), settings)
         return [paths.get(index, "none: it is empty") for index in range(len(self.params))]
 
     @torch.compiler.disable
     @torch.no_grad()
     def apply(self, grads: Grads, clipped_norm: Array) -> None:
-        modes.refuse_graph_capture()
+        _modes.refuse_graph_capture()
         if in_stateless_scope():  # the tensors in the scope are the caller's
             for variable in (*self.params, *self.state.named().values()):
                 variable.assign(variable.value.clone())
@@ -96,7 +97,7 @@ class Run(_run.Run):
             variable.value.fill_(value)
         self.warn(after, before)
 
-    def _judge(self, bound: "_Bound", grads: Column, norm: Array) -> tuple[float, Verdict]:
+    def _judge(self, bound: "_Bound", grads: TensorList, norm: Array) -> tuple[float, Verdict]:
         clip = self.plan.recipe.clip
         if norm is not None or not (clip or self.plan.recipe.guarded):
             return math.nan if norm is None else float(norm), Verdict()
@@ -135,7 +136,7 @@ class _Bound:
             _lay_out(param, [x for x in others if x is not None])
         self.stepper = Stepper(plan, slots, fused, warned=set())
         self.gradients = Gradients(plan.entries, params, plan.recipe.lazy, fused)
-        self._state, self._forms = list(state.named().values()), tensors.Forms(params)
+        self._state, self._forms = list(state.named().values()), tensors.Signatures(params)
         self._addresses = tensors.addresses(self._state)
 
     def holds(self, params: list[Array], state: RunState) -> bool:
@@ -144,10 +145,10 @@ class _Bound:
         in_place = tensors.addresses(self._state) == self._addresses
         return same and in_place and self._forms.match(params)
 
-    def weights(self, grads: Column) -> Weights:
+    def weights(self, grads: TensorList) -> Weights:
         return columns(grads, self.params, self.masks, self.carries)
 
-    def update(self, grads: Column, step: int, settings: Settings) -> list[int]:
+    def update(self, grads: TensorList, step: int, settings: Settings) -> list[int]:
         """Update and prune. For each refresh that was due, the number of blocks that failed."""
         counts, prune = [step] * len(grads), self.plan.recipe.prune
         parts = list(

@@ -1,4 +1,4 @@
-"""Runs a schedule on real tensors."""
+"""Runs a fusion on real tensors."""
 
 import math
 import operator
@@ -11,8 +11,8 @@ import torch
 from talweg.layout import Shape
 from talweg.ops import host
 from talweg.ops.torch import accumulate_gram, xp
-from talweg.torch.kernels.kernel import Backend, Grid, How, Operand, pack
-from talweg.torch.kernels.schedule import Call, Schedule
+from talweg.torch._kernels.fusion import Call, Fusion
+from talweg.torch._kernels.kernel import Backend, Grid, How, Operand, pack
 
 _VIEWS = ("input", "transpose")  # their results may be overwritten before they are copied
 
@@ -22,16 +22,16 @@ Commit = Callable[[], object]
 
 
 class Program:
-    """A schedule with its kernels compiled. It serves stacks of any length."""
+    """A fusion with its kernels compiled. It serves stacks of any length."""
 
-    def __init__(self, schedule: Schedule, backend: Backend, device: torch.device) -> None:
-        self._schedule, nodes = schedule, schedule.nodes
-        calls = [step for step in (*schedule.steps, schedule.last) if isinstance(step, Call)]
+    def __init__(self, fusion: Fusion, backend: Backend, device: torch.device) -> None:
+        self._fusion, nodes = fusion, fusion.nodes
+        calls = [step for step in (*fusion.steps, fusion.last) if isinstance(step, Call)]
         self._launchers = {id(call): backend.build(call.kernel, device) for call in calls}
-        self._inputs = {nodes[index].static[0]: index for index in schedule.inputs}
+        self._inputs = {nodes[index].static[0]: index for index in fusion.inputs}
         self._functions = {
             step: _function(nodes[step].op, nodes[step].shape is None)
-            for step in schedule.steps
+            for step in fusion.steps
             if isinstance(step, int)
         }
         self._finished = self._last_uses()
@@ -43,19 +43,19 @@ class Program:
 
         An input's key is looked up in `arrays`, or else given to `number`.
         """
-        schedule, nodes = self._schedule, self._schedule.nodes
+        fusion, nodes = self._fusion, self._fusion.nodes
         given = {
             i: arrays[key] if key in arrays else number(key) for key, i in self._inputs.items()
         }
         values = dict(given)  # here a scattered input gives way to its stack, once one is made
-        with xp.full_precision() if schedule.trace.needs_full_precision else nullcontext():
+        with xp.full_precision() if fusion.trace.needs_full_precision else nullcontext():
             self._compute(grid, given, values)
-        products = [[values[arg] for arg in nodes[new].args] for new in schedule.in_place]
+        products = [[values[arg] for arg in nodes[new].args] for new in fusion.in_place]
         copies = [
             (values[old], values[new].clone() if nodes[new].op in _VIEWS else values[new])
-            for old, new in schedule.copies.items()
+            for old, new in fusion.copies.items()
         ]
-        launch, operands = self._bind(schedule.last, grid, given, values)
+        launch, operands = self._bind(fusion.last, grid, given, values)
 
         def commit(_keep_alive: object = operands) -> None:
             for arguments in products:
@@ -67,17 +67,17 @@ class Program:
         return commit
 
     def _compute(self, grid: Grid, given: Values, values: Values) -> None:
-        for step, finished in zip(self._schedule.steps, self._finished, strict=True):
+        for step, finished in zip(self._fusion.steps, self._finished, strict=True):
             if isinstance(step, Call):
                 self._make(step, grid, given, values)
             else:
-                _, args, static = self._schedule.nodes[step][:3]
+                _, args, static = self._fusion.nodes[step][:3]
                 values[step] = self._functions[step](*map(values.__getitem__, args), *static)
             for index in finished:
                 del values[index]
 
     def _make(self, call: Call, grid: Grid, given: Values, values: Values) -> None:
-        made = {i: _output(grid, how, self._schedule.dtype(i)) for i, how in call.makes.items()}
+        made = {i: _output(grid, how, self._fusion.dtype(i)) for i, how in call.makes.items()}
         launch, _operands = self._bind(call, grid, given, values | made)
         launch()
         for index, how in call.makes.items():
@@ -97,16 +97,16 @@ class Program:
 
     def _last_uses(self) -> list[list[int]]:
         """For each step, the temporaries that can be freed after it."""
-        schedule, nodes = self._schedule, self._schedule.nodes
+        fusion, nodes = self._fusion, self._fusion.nodes
         last = {
             index: position
-            for position, step in enumerate(schedule.steps)
+            for position, step in enumerate(fusion.steps)
             for index in (step.operands if isinstance(step, Call) else nodes[step].args)
             if nodes[index].shape and nodes[index].op != "input"
         }
-        kept = {*schedule.last.operands, *schedule.copies.values()}
-        kept.update(arg for new in schedule.in_place for arg in nodes[new].args)
-        finished: list[list[int]] = [[] for _ in schedule.steps]
+        kept = {*fusion.last.operands, *fusion.copies.values()}
+        kept.update(arg for new in fusion.in_place for arg in nodes[new].args)
+        finished: list[list[int]] = [[] for _ in fusion.steps]
         for index in last.keys() - kept:
             finished[last[index]].append(index)
         return finished

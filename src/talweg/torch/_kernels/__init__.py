@@ -1,6 +1,6 @@
 """Fused kernels, generated from a trace of a rule. Internal.
 
-`trace` records the arithmetic, `schedule` cuts the record into kernels and what lies between them,
+`trace` records the arithmetic, `fusion` cuts the record into kernels and what lies between them,
 `cpu` and `cuda` spell a kernel for Numba and for Triton, and `program` runs it all.
 """
 
@@ -8,9 +8,9 @@ import os
 
 import torch
 
-from talweg.torch.kernels import cpu, cuda
-from talweg.torch.kernels.kernel import Backend
-from talweg.torch.kernels.trace import Unfusable
+from talweg.torch._kernels import cpu, cuda
+from talweg.torch._kernels.kernel import Backend
+from talweg.torch._kernels.trace import Unfusable
 
 
 def backend_for(device: torch.device) -> Backend:

@@ -18,9 +18,9 @@ from talweg.engine.validation import check_version
 from talweg.recipe import foreign
 from talweg.rules.base import Rule
 from talweg.schedules import Schedule
-from talweg.torch.groups import Groups
-from talweg.torch.ledger import Found, declared
-from talweg.torch.run import Run
+from talweg.torch._groups import Groups
+from talweg.torch._step.executor import Run
+from talweg.torch._step.state import Found, declared
 
 _VERSION, _RECORD = "format_version", "talweg"
 _PLACES = ("params", "param_names", _RECORD)

@@ -14,7 +14,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from talweg.torch.kernels.trace import Unfusable
+from talweg.torch._kernels.trace import Unfusable
 
 _loaded: list[object] = []  # machine code lives only as long as the object that loaded it
 
@@ -52,7 +52,7 @@ def _link(code: bytes, name: str) -> int:
 
 
 def _compile(source: str, name: str) -> bytes:
-    from talweg.torch.kernels.intrinsics import compile_kernel
+    from talweg.torch._kernels.intrinsics import compile_kernel
 
     function = compile_kernel(source)
     module = _llvm().parse_assembly(function.inspect_llvm())

@@ -14,23 +14,23 @@ from talweg.engine.plan import Entry, Member
 from talweg.layout import Shape, View
 from talweg.ops.torch import xp
 from talweg.rules.base import Preconditioner, Scalars, State
-from talweg.torch import kernels
-from talweg.torch.kernels import threads
-from talweg.torch.kernels.kernel import Grid
-from talweg.torch.kernels.program import Commit, Program
-from talweg.torch.kernels.trace import Unfusable
-from talweg.torch.tensors import Column
-from talweg.torch.update import WEIGHT_KEYS, Setting, compile_update, update
+from talweg.torch import _kernels
+from talweg.torch._kernels import threads
+from talweg.torch._kernels.kernel import Grid
+from talweg.torch._kernels.program import Commit, Program
+from talweg.torch._kernels.trace import Unfusable
+from talweg.torch._step.tensors import TensorList
+from talweg.torch._step.update import WEIGHT_KEYS, Setting, compile_update, update
 
-Weights = Mapping[str, Column]
+Weights = Mapping[str, TensorList]
 """A column for each of `WEIGHT_KEYS`."""
 
 _WORTH_THREADS = 8192  # weights in a stack
 
 
-def columns(grads: Column, *others: Sequence[Any]) -> Weights:
+def columns(grads: TensorList, *others: Sequence[Any]) -> Weights:
     """The weights, from their columns in the order of `WEIGHT_KEYS`."""
-    return dict(zip(WEIGHT_KEYS, (grads, *map(Column, others)), strict=True))
+    return dict(zip(WEIGHT_KEYS, (grads, *map(TensorList, others)), strict=True))
 
 
 class Staged(NamedTuple):
@@ -54,7 +54,7 @@ class Job:
 
     @cached_property
     def on_cuda(self) -> bool:
-        return kernels.takes_triton(self.device)
+        return _kernels.takes_triton(self.device)
 
     def stage(self, weights: Weights, setting: Setting) -> Iterator[Staged]:
         raise NotImplementedError
@@ -63,7 +63,7 @@ class Job:
         program = self.program(setting)
         if isinstance(program, str):
             return f"eager: {program}"
-        return f"fused: {kernels.backend_for(self.device).NAME}"
+        return f"fused: {_kernels.backend_for(self.device).NAME}"
 
     def program(self, setting: Setting) -> Program | str:
         """The program, or the reason why there is none."""
@@ -108,7 +108,7 @@ class ElementwiseJob(Job):
 
     @cached_property
     def _state(self) -> dict[Hashable, Any]:
-        return {key: Column(x).scattered(range(len(x))) for key, x in self.slots.items()}
+        return {key: TensorList(x).scattered(range(len(x))) for key, x in self.slots.items()}
 
     def _compile(self, setting: Setting) -> Program:
         types = self.types | dict.fromkeys(self.slots, self.first.dtype)
@@ -171,7 +171,7 @@ class StackedJob(Job):
         if self.grid is None:
             pairs = zip(self.views, self.members, strict=True)
             places = [(view.origins(member.stack), view.dims[-1]) for view, member in pairs]
-            height = kernels.backend_for(self.device).tile_height(self.shape[-1])
+            height = _kernels.backend_for(self.device).tile_height(self.shape[-1])
             self.grid = Grid.matrices(places, self.shape, height, self.device)
         return self.grid
 

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from talweg.torch.kernels.kernel import (
+from talweg.torch._kernels.kernel import (
     HEADER,
     TILE_FIELDS,
     Grid,
@@ -21,8 +21,8 @@ from talweg.torch.kernels.kernel import (
     Write,
     upload,
 )
-from talweg.torch.kernels.spelling import OPERATORS, indent
-from talweg.torch.kernels.trace import Unfusable
+from talweg.torch._kernels.spelling import OPERATORS, indent
+from talweg.torch._kernels.trace import Unfusable
 
 NAME = "Triton"
 

@@ -17,13 +17,13 @@ from talweg.ops.torch import xp
 from talweg.recipe import Recipe
 from talweg.recipe.recipe import as_recipe
 from talweg.rules import Rule
-from talweg.torch import checkpoint, internals, loss_scaling, modes, parameters
-from talweg.torch.books import Books
-from talweg.torch.groups import Groups, plain_settings
-from talweg.torch.ledger import Found
-from talweg.torch.roster import Roster
-from talweg.torch.run import MAIN, Run
-from talweg.torch.team import Team, find_ddp, world_size
+from talweg.torch import _checkpoint, _internals, _loss_scaling, _modes, _parameters
+from talweg.torch._distributed.collectives import Collectives, find_ddp, world_size
+from talweg.torch._groups import Groups, plain_settings
+from talweg.torch._parameter_table import Roster
+from talweg.torch._step.executor import MAIN, Run
+from talweg.torch._step.state import Found
+from talweg.torch._step.step_counter import Books
 
 _Hooks = OrderedDict[int, Callable[..., Any]]
 
@@ -58,7 +58,7 @@ class Optimizer(torch.optim.Optimizer):
         self._process_group = ddp.process_group if ddp and process_group is None else process_group
         self._known: dict[Tensor, Parameter] = {}
         if isinstance(params, nn.Module):
-            self._known = parameters.of_model(params)
+            self._known = _parameters.of_model(params)
             params = list(self._known)
         elif isinstance(params, set | frozenset):
             raise TypeError("parameters must come in a fixed order, which a set does not have")
@@ -76,7 +76,7 @@ class Optimizer(torch.optim.Optimizer):
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Clip, guard, update and prune. If it raises, nothing has changed."""
         # torch's wrapper costs a small model a tenth of its step, so it runs only where it matters.
-        if not (torch.compiler.is_compiling() or internals.is_watched(self)):
+        if not (torch.compiler.is_compiling() or _internals.is_watched(self)):
             return self._step(closure)
         return self._watched_step() if closure is None else self._watched_step(closure)
 
@@ -84,12 +84,12 @@ class Optimizer(torch.optim.Optimizer):
 
     def _step(self, closure: Callable[[], Any] | None = None) -> Any:
         try:
-            modes.refuse_graph_capture()
+            _modes.refuse_graph_capture()
             loss = None if closure is None else torch.enable_grad()(closure)()
             with torch.set_grad_enabled(False):
                 self._apply_gradients()
         except BaseException:
-            loss_scaling.discard(self)
+            _loss_scaling.discard(self)
             raise
         return loss
 
@@ -97,18 +97,18 @@ class Optimizer(torch.optim.Optimizer):
         request, self._request = self._request, None
         if request is None:
             self._check_plain_step()
-        run, scaling = self._prepare(), loss_scaling.read(self)
+        run, scaling = self._prepare(), _loss_scaling.read(self)
         clipped_norm = request.clipped_norm if request else None
-        with modes.without_autocast(run.device_types):
+        with _modes.without_autocast(run.device_types):
             norm = run.step(self._books, bool(request), clipped_norm, scaling)
         if scaling and scaling.inverse is not None:
-            loss_scaling.unscale(run.params, scaling.inverse)
+            _loss_scaling.unscale(run.params, scaling.inverse)
         if request:
             request.norm = norm
 
     @property
     def _step_supports_amp_scaling(self) -> bool:
-        return loss_scaling.caller_allows_it()
+        return _loss_scaling.caller_allows_it()
 
     _watched_step = torch.compiler.disable(torch.optim.Optimizer.profile_hook_step(_step))
 
@@ -147,7 +147,7 @@ class Optimizer(torch.optim.Optimizer):
     def state_dict(self) -> dict[str, Any]:
         """The whole state. Where it is divided among ranks, all of them must call this."""
         run, tally = self._prepare(), self._books.settle()
-        return checkpoint.complete(super().state_dict(), run, self._positions, tally, self._groups)
+        return _checkpoint.complete(super().state_dict(), run, self._positions, tally, self._groups)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Go on from talweg's state, or from that of `torch.optim.Adam` or `AdamW`.
@@ -159,13 +159,13 @@ class Optimizer(torch.optim.Optimizer):
             state_dict = hook(self, state_dict) or state_dict
         self._prepare()
         self._books.settle()
-        saved = checkpoint.take_apart(state_dict, self.param_groups, self._groups)
+        saved = _checkpoint.take_apart(state_dict, self.param_groups, self._groups)
         groups = self._groups.copy(saved.base_lr)
         groups.read(saved.tables)
         roster = self._roster
         entries = {at: roster.entry(at, groups) for at in _trained(roster.params, saved.states)}
         sources = [table for table in state_dict["param_groups"] for _ in table["params"]]
-        checkpoint.check(saved, entries, sources)
+        _checkpoint.check(saved, entries, sources)
         self._start(groups, roster, saved.states, copy=True)
         for table, new in zip(self.param_groups, saved.tables, strict=True):
             table.update({k: x if k == "params" else copy.deepcopy(x) for k, x in new.items()})
@@ -238,7 +238,7 @@ class Optimizer(torch.optim.Optimizer):
                 [roster.entry(position, groups) for position in positions],
                 params,
                 [found[position] for position in positions],
-                team=Team.find(self._process_group, params),
+                team=Collectives.find(self._process_group, params),
                 owners=self._run.owners_by_name() if self._run else {},
                 fused=self._fused,
                 copy=copy,
@@ -253,7 +253,7 @@ class Optimizer(torch.optim.Optimizer):
     def _without_ties(self, members: list[Any]) -> list[Any]:
         """Each tensor once. One that was named twice keeps both names."""
         named = [member for member in members if isinstance(member, tuple)]
-        for tensor, parameter in parameters.of_named(named).items():
+        for tensor, parameter in _parameters.of_named(named).items():
             if len(parameter.names) > 1:
                 self._known.setdefault(tensor, parameter)
         first: dict[int, Any] = {}

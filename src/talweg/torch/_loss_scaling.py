@@ -14,7 +14,8 @@ import torch
 from torch import Tensor
 
 from talweg.ops.torch import xp
-from talweg.torch import internals, kernels, shards
+from talweg.torch import _internals, _kernels
+from talweg.torch._distributed import shards
 
 # Lightning refuses to clip for an optimiser that takes the scale, and Accelerate would no longer
 # see that a step was skipped, and would advance its scheduler.
@@ -29,7 +30,7 @@ class Scaling(NamedTuple):
 
     def on(self, device: torch.device) -> "Scaling":
         """As Python values if the device is the host, and otherwise as tensors on it."""
-        move = Tensor.item if kernels.on_host(device) else lambda x: x.to(device)
+        move = Tensor.item if _kernels.on_host(device) else lambda x: x.to(device)
         return Scaling(*(move(x) if isinstance(x, Tensor) else x for x in self))
 
 
@@ -72,4 +73,4 @@ def unscale(params: Iterable[Tensor], inverse: Tensor) -> None:
             grad = shards.local(param.grad, param.grad)
             alike[grad.device, grad.dtype, grad.layout].append(grad)
     for (device, _, _), grads in alike.items():
-        internals.multiply_in_place(grads, inverse.to(device))
+        _internals.multiply_in_place(grads, inverse.to(device))

@@ -14,9 +14,10 @@ from talweg.engine.validation import check_version
 from talweg.ops import host
 from talweg.ops.torch import xp
 from talweg.pruning import Prune, masks
-from talweg.torch import modes, shards
-from talweg.torch.optimizer import Optimizer
-from talweg.torch.parameters import survey
+from talweg.torch import _modes
+from talweg.torch._distributed import shards
+from talweg.torch._optimizer import Optimizer
+from talweg.torch._parameters import survey
 
 _Pruned = dict[str, tuple[Tensor, Tensor]]
 """Weights and their masks, by name."""
@@ -94,7 +95,7 @@ class Pruner:
 
     @torch.no_grad()
     def _advance(self) -> None:
-        modes.refuse_graph_capture()
+        _modes.refuse_graph_capture()
         self._apply_masks()
         if masks.due(host, self.prune, self._step):
             weights = list(map(_whole, self._weights.values()))

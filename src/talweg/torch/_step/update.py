@@ -12,10 +12,10 @@ from talweg.engine.phases import Verdict
 from talweg.layout import Shape
 from talweg.ops import Array, Ops
 from talweg.rules.base import Rule, Scalars, State
-from talweg.torch import kernels
-from talweg.torch.kernels.program import Program
-from talweg.torch.kernels.schedule import Schedule
-from talweg.torch.kernels.trace import Trace
+from talweg.torch import _kernels
+from talweg.torch._kernels.fusion import Fusion
+from talweg.torch._kernels.program import Program
+from talweg.torch._kernels.trace import Trace
 
 WEIGHT_KEYS = ("grad", "param", "mask", "carry")
 """The arrays that have the parameter's own shape, whatever the rule's view."""
@@ -87,7 +87,7 @@ def compile_update(
 
     Without a `shape`, it is element-wise and serves tensors of any shapes.
     """
-    backend, full = kernels.backend_for(device), shape or (2,)
+    backend, full = _kernels.backend_for(device), shape or (2,)
     trace = Trace(work, flat=shape is None, accelerated=device.type != "cpu")
     arrays: dict[str, Array] = {k: trace.input(k, full, x == "bool") for k, x in scattered.items()}
     arrays |= {key: trace.input(key, size) for key, size in stacked.items()}
@@ -95,4 +95,4 @@ def compile_update(
     new["param"] = arrays["param"] + new["param"]
     types = {arrays[key].index: dtype for key, dtype in scattered.items()}
     outputs = {arrays[key].index: trace.index(x) for key, x in new.items()}
-    return Program(Schedule(trace, full, types, outputs), backend, device)
+    return Program(Fusion(trace, full, types, outputs), backend, device)

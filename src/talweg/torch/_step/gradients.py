@@ -12,10 +12,11 @@ from torch import Tensor
 from talweg.engine.plan import Entry
 from talweg.ops import work_dtype
 from talweg.ops.torch import xp
-from talweg.torch import kernels, tensors
-from talweg.torch.kernels.kernel import Grid, Kernel, Line, Operand, Write, pack
-from talweg.torch.kernels.trace import Unfusable
-from talweg.torch.tensors import Column
+from talweg.torch import _kernels
+from talweg.torch._kernels.kernel import Grid, Kernel, Line, Operand, Write, pack
+from talweg.torch._kernels.trace import Unfusable
+from talweg.torch._step import tensors
+from talweg.torch._step.tensors import TensorList
 
 
 class Gradients:
@@ -30,24 +31,24 @@ class Gradients:
         self._entries, self._params, self._lazy, self._fused = entries, params, lazy, fused
         self.present: list[int] = []
         self.kinds: dict[int, tuple[torch.dtype, bool]] = {}
-        self._usual: tensors.Forms | None = None
+        self._usual: tensors.Signatures | None = None
         self._nulls: list[int] = []
         self._meters: list[_Meter] | None = None
 
-    def take(self, grads: Sequence[Tensor | None]) -> Column:
+    def take(self, grads: Sequence[Tensor | None]) -> TensorList:
         """The gradients as the jobs need them. The given ones are never written to."""
         given: list[Any] = [grad for grad in grads if grad is not None]
         if self._usual and self._usual.match(given):
-            taken = Column(grads)
+            taken = TensorList(grads)
             # Missing, empty and freed gradients are those without an address.
             nulls = taken.addresses().count(0)
             if nulls == len(self._nulls) and all(
                 map(self._is_as_before, self._nulls, repeat(taken))
             ):
                 return taken
-        taken = Column(x if x is None else self._conform(i, x) for i, x in enumerate(grads))
+        taken = TensorList(x if x is None else self._conform(i, x) for i, x in enumerate(grads))
         untouched = all(map(operator.is_, taken, grads)) and all(map(tensors.is_plain, given))
-        self._usual = tensors.Forms(given) if untouched else None
+        self._usual = tensors.Signatures(given) if untouched else None
         self._nulls = [i for i, address in enumerate(taken.addresses()) if not address]
         kinds = {
             i: (grad.dtype, grad.is_sparse) for i, grad in enumerate(taken) if grad is not None
@@ -56,7 +57,7 @@ class Gradients:
             self.present, self.kinds, self._meters = list(kinds), kinds, None
         return taken
 
-    def sum_of_squares(self, grads: Column, weights: Sequence[float]) -> Tensor | None:
+    def sum_of_squares(self, grads: TensorList, weights: Sequence[float]) -> Tensor | None:
         """Σ weight·‖g‖², as a tensor of shape () on the first gradient's device."""
         if self._meters is None:
             alike: dict[object, list[int]] = {}
@@ -70,7 +71,7 @@ class Gradients:
             total = part if total is None else total + part.to(total.device)
         return total
 
-    def _is_as_before(self, index: int, grads: Column) -> bool:
+    def _is_as_before(self, index: int, grads: TensorList) -> bool:
         return (grads[index] is None) == (index not in self.kinds)
 
     def _conform(self, index: int, grad: Tensor) -> Tensor:
@@ -113,10 +114,10 @@ class _Meter:
         self._work, self._launcher = getattr(torch, work_dtype(dtype)), None
         if fused and tensors.is_plain(first) and any(grads[i].numel() for i in indices):
             with suppress(Unfusable):
-                self._launcher = kernels.backend_for(device).build(_squares(dtype), device)
+                self._launcher = _kernels.backend_for(device).build(_squares(dtype), device)
                 self._grid = Grid.flat([grads[index].numel() for index in indices], device)
 
-    def read(self, grads: Column) -> Tensor:
+    def read(self, grads: TensorList) -> Tensor:
         if self._launcher:
             sums = grads[self._indices[0]].new_empty(len(self._grid.tiles), dtype=self._work)
             mine = grads.scattered(self._indices)

@@ -8,11 +8,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from talweg.torch.internals import quick_check
-from talweg.torch.kernels.kernel import Scattered
+from talweg.torch._internals import quick_check
+from talweg.torch._kernels.kernel import Scattered
 
 
-class Forms:
+class Signatures:
     """Remembers the types, devices, shapes and strides of tensors.
 
     Reading those from Python takes longer than the kernel does on a small tensor, so the usual
@@ -31,7 +31,7 @@ class Forms:
         return True
 
 
-class Column(list[Any]):
+class TensorList(list[Any]):
     """A tensor or None for each entry of a plan. Addresses are read once, so it serves one step."""
 
     _addresses: list[int] | None = None

@@ -11,9 +11,10 @@ from torch import Tensor, distributed, nn
 from talweg.clipping import Clip, global_norm
 from talweg.ops import work_dtype
 from talweg.ops.torch import xp
-from talweg.torch import internals, modes, shards
-from talweg.torch.optimizer import Optimizer, Request
-from talweg.torch.team import Team, find_ddp
+from talweg.torch import _internals, _modes
+from talweg.torch._distributed import shards
+from talweg.torch._distributed.collectives import Collectives, find_ddp
+from talweg.torch._optimizer import Optimizer, Request
 
 Batch = Any
 
@@ -54,7 +55,7 @@ class _TrainStep:
         group = self._ddp.process_group if self._ddp else optimizer._process_group
         if group is None and not sharded and distributed.is_available():
             group = distributed.group.WORLD
-        team = Team.find(group, params)
+        team = Collectives.find(group, params)
         self._team = team if team and team.size > 1 else None
         clip = optimizer.recipe.clip
         self._own_clip = clip if self._team and clip and clip.per_replica else None
@@ -66,7 +67,7 @@ class _TrainStep:
         self._averages = bool(self._team and (self._own_clip or not (self._ddp or sharded)))
 
     def __call__(self, batch: Batch) -> tuple[Tensor, Tensor]:
-        modes.refuse_graph_capture()
+        _modes.refuse_graph_capture()
         examples = _size(batch)
         weight: Any = 1.0
         if self._team:  # this rank's weight in an even average, which may stay on the device
@@ -112,7 +113,9 @@ class _TrainStep:
 
 
 @torch.no_grad()
-def _average(params: Sequence[Tensor], share: Any, clip: Clip | None, team: Team) -> Tensor | None:
+def _average(
+    params: Sequence[Tensor], share: Any, clip: Clip | None, team: Collectives
+) -> Tensor | None:
     """Give every rank the average gradient, in one collective. A weight that none used keeps None.
 
     With `clip` each rank clips its own first, and the norm of the unclipped average is returned.
@@ -134,7 +137,7 @@ def _average(params: Sequence[Tensor], share: Any, clip: Clip | None, team: Team
 def _size(batch: Batch) -> int:
     """The number of examples, or 1 for a batch that holds no tensor."""
     leaves: list[Any] = []
-    internals.map_leaves(leaves.append, _plain(batch))
+    _internals.map_leaves(leaves.append, _plain(batch))
     return next((len(x) for x in leaves if isinstance(x, Tensor) and x.ndim), 1)
 
 
@@ -144,7 +147,7 @@ def _split(batch: Batch, examples: int, count: int) -> Iterator[Batch]:
         return
     for index in range(count):
         rows = slice(examples * index // count, examples * (index + 1) // count)
-        yield internals.map_leaves(partial(_rows, rows, examples), _plain(batch))
+        yield _internals.map_leaves(partial(_rows, rows, examples), _plain(batch))
 
 
 def _rows(rows: slice, examples: int, x: Any) -> Any:

@@ -17,20 +17,22 @@ from talweg.engine.routing import Route
 from talweg.ops import host
 from talweg.ops.torch import xp
 from talweg.pruning import masks as pruning
-from talweg.torch import kernels, shards, tensors
-from talweg.torch.books import Books
-from talweg.torch.division import Division
-from talweg.torch.gradients import Gradients
-from talweg.torch.groups import Groups
-from talweg.torch.interrupts import Uninterrupted
-from talweg.torch.jobs import Staged, columns
-from talweg.torch.ledger import Found, Ledger
-from talweg.torch.loss_scaling import Scaling
-from talweg.torch.masking import count_kept, renew_masks
-from talweg.torch.stepper import Settings, Stepper
-from talweg.torch.team import Team
-from talweg.torch.tensors import Column
-from talweg.torch.update import Setting
+from talweg.torch import _kernels
+from talweg.torch._distributed import shards
+from talweg.torch._distributed.collectives import Collectives
+from talweg.torch._distributed.ownership import Ownership
+from talweg.torch._groups import Groups
+from talweg.torch._loss_scaling import Scaling
+from talweg.torch._step import tensors
+from talweg.torch._step.batching import Settings, Stepper
+from talweg.torch._step.gradients import Gradients
+from talweg.torch._step.interrupts import Uninterrupted
+from talweg.torch._step.jobs import Staged, columns
+from talweg.torch._step.masks import count_kept, renew_masks
+from talweg.torch._step.state import Found, Ledger
+from talweg.torch._step.step_counter import Books
+from talweg.torch._step.tensors import TensorList
+from talweg.torch._step.update import Setting
 
 MAIN = Route(group=0, override=None, companion=False)
 
@@ -48,14 +50,14 @@ class Run:
         params: Sequence[Tensor],
         found: Sequence[Found],
         *,
-        team: Team | None,
+        team: Collectives | None,
         owners: Mapping[str, int],
         fused: bool,
         copy: bool,
         warned: set[str],
     ) -> None:
         self.params, self._groups, self._recipe = params, groups, groups.recipe
-        self.division = Division(team, entries, params, owners) if team and params else None
+        self.division = Ownership(team, entries, params, owners) if team and params else None
         elsewhere = self.division.elsewhere if self.division else frozenset()
         self.plan = Plan(self._recipe, entries, batch_all=True, elsewhere=elsewhere)
         self.owners = self.division.owners if self.division else {}
@@ -63,7 +65,7 @@ class Run:
         self._stepper = Stepper(self.plan, self.ledger.slots, fused, warned)
         self._locals = self._local(params)
         self.device_types = {x.device.type for x in self._locals}
-        self._forms = tensors.Forms(self._locals)
+        self._forms = tensors.Signatures(self._locals)
         self._gradients = Gradients(entries, self._locals, self._recipe.lazy, fused)
         self._kept = count_kept(self.ledger.masks, self.division)
 
@@ -124,7 +126,7 @@ class Run:
         factor = 1.0 if self._recipe.clip else None
         settings = self._settings(step, Verdict(factor))
         paths = self._stepper.paths(
-            columns(Column(grads), params, self.ledger.masks, self.ledger.carries), settings
+            columns(TensorList(grads), params, self.ledger.masks, self.ledger.carries), settings
         )
         for index, owner in self.owners.items():
             paths[index] = f"{paths.get(index, 'elsewhere')}, on rank {owner}"
@@ -156,7 +158,7 @@ class Run:
         return found
 
     def _judge(
-        self, grads: Column, measure: bool, norm: Any, scaling: Scaling | None
+        self, grads: TensorList, measure: bool, norm: Any, scaling: Scaling | None
     ) -> tuple[Any, Verdict, Any]:
         """The unscaled norm, the verdict, and whether the scaled gradients overflowed.
 
@@ -209,7 +211,7 @@ def _verdict(norm: Any, clip: Clip | None, guarded: bool) -> tuple[Any, Verdict]
     """What clipping and the guard make of a norm, which comes back as a float from the host."""
     if norm is None:
         return None, Verdict()
-    if kernels.on_host(norm.device):
+    if _kernels.on_host(norm.device):
         norm = norm.tolist()
         skip = guarded and not math.isfinite(norm)
         return norm, Verdict(clip and float(clip.factor(host, norm)), False if skip else None)

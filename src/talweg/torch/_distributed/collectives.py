@@ -8,8 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor, distributed, nn
 
-from talweg.torch import internals, shards
-from talweg.torch.parameters import unwrap
+from talweg.torch import _internals
+from talweg.torch._distributed import shards
+from talweg.torch._parameters import unwrap
 
 PATIENCE = 30.0
 """Seconds that the first rank waits for the others to call `state_dict()` too."""
@@ -17,7 +18,7 @@ PATIENCE = 30.0
 _ALIGNMENT = 8
 
 
-class Team:
+class Collectives:
     """A process group. If it `replicates`, plain tensors are known to be equal on all its ranks.
 
     Its collectives take tensors on any device, and move them to one that the group's backend
@@ -32,12 +33,12 @@ class Team:
         self._device_types = [backend.partition(":")[0] for backend in backends]
 
     @classmethod
-    def find(cls, group: Any, params: Sequence[Tensor]) -> "Team | None":
+    def find(cls, group: Any, params: Sequence[Tensor]) -> "Collectives | None":
         """The team of the given group, or else of the parameters' largest mesh."""
         replicates = group is not None
         meshes: list[Any] = [p.device_mesh for p in params if shards.is_sharded(p)]  # type: ignore[attr-defined]
         if group is None and meshes:
-            group = internals.mesh_group(max(meshes, key=lambda mesh: mesh.size()))
+            group = _internals.mesh_group(max(meshes, key=lambda mesh: mesh.size()))
         return None if group is None else cls(group, replicates)
 
     def total(self, x: Tensor) -> Tensor:
@@ -75,7 +76,7 @@ class Team:
         work of its own, so they are far more patient. Without the group's store, a lone rank waits
         in its first collective instead, until the group's own timeout.
         """
-        if (store := internals.group_store(self.group)) is None:
+        if (store := _internals.group_store(self.group)) is None:
             return
         key = f"talweg/{purpose}"
         arrived = store.add(key, 1)

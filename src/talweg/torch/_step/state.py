@@ -12,7 +12,8 @@ from talweg.engine import memory
 from talweg.engine.plan import Bucket, Entry, Plan
 from talweg.layout import Shape
 from talweg.rules.base import State
-from talweg.torch import shards, tensors
+from talweg.torch._distributed import shards
+from talweg.torch._step import tensors
 
 Found = Mapping[str, Any]
 

@@ -14,13 +14,13 @@ from torch import Tensor
 from talweg.engine.plan import Entry
 from talweg.ops.torch import xp
 from talweg.rules.base import MatrixRule
-from talweg.torch import shards
-from talweg.torch.jobs import Weights
-from talweg.torch.team import Team
-from talweg.torch.tensors import Column
+from talweg.torch._distributed import shards
+from talweg.torch._distributed.collectives import Collectives
+from talweg.torch._step.jobs import Weights
+from talweg.torch._step.tensors import TensorList
 
 
-class Parcel(NamedTuple):
+class Transfer(NamedTuple):
     """This rank's `part` of an array that is shaped and sharded like an `entry`."""
 
     entry: int
@@ -28,12 +28,12 @@ class Parcel(NamedTuple):
     part: Tensor
 
 
-class Division:
+class Ownership:
     """`owners` has a rank for each entry that one rank updates for all."""
 
     def __init__(
         self,
-        team: Team,
+        team: Collectives,
         entries: Sequence[Entry],
         params: Sequence[Tensor],
         settled: Mapping[str, int],
@@ -63,7 +63,7 @@ class Division:
 
     def assemble(self, weights: Weights) -> Weights:
         """The weights, with whole tensors for the shards of each entry that this rank owns."""
-        whole = {key: Column(column) for key, column in weights.items()}
+        whole = {key: TensorList(column) for key, column in weights.items()}
         places = [
             (key, index)
             for index in sorted(self.sharded & self.owners.keys())
@@ -75,18 +75,18 @@ class Division:
             x = weights[key][index]
             return torch.zeros_like(weights["param"][index]) if x is None else x
 
-        parcels = [Parcel(index, self.owners[index], part(key, index)) for key, index in places]
+        parcels = [Transfer(index, self.owners[index], part(key, index)) for key, index in places]
         for (key, index), x in zip(places, self.collect(parcels), strict=True):
             whole[key][index] = None if weights[key][index] is None else x
         return whole
 
     def share(self, updated: Sequence[Tensor], parts: Sequence[Tensor]) -> None:
         """Bring the owners' new weights into every rank's `parts`."""
-        parcels = [Parcel(index, owner, parts[index]) for index, owner in self.owners.items()]
+        parcels = [Transfer(index, owner, parts[index]) for index, owner in self.owners.items()]
         mine = [updated[x.entry] if x.owner == self.team.rank else None for x in parcels]
         self.deliver(parcels, mine)
 
-    def collect(self, parcels: Sequence[Parcel]) -> list[Tensor | None]:
+    def collect(self, parcels: Sequence[Transfer]) -> list[Tensor | None]:
         """The whole array of each parcel at its owner, and None at the other ranks."""
         me, wholes = self.team.rank, []
         sends, receives = defaultdict(list), defaultdict(list)
@@ -105,7 +105,7 @@ class Division:
             self.team.exchange(sends, receives, self._device)
         return wholes
 
-    def deliver(self, parcels: Sequence[Parcel], wholes: Sequence[Tensor | None]) -> None:
+    def deliver(self, parcels: Sequence[Transfer], wholes: Sequence[Tensor | None]) -> None:
         """Overwrite every rank's part of each parcel from its owner's whole array."""
         me = self.team.rank
         sends, receives = defaultdict(list), defaultdict(list)

@@ -12,10 +12,10 @@ from talweg.engine.plan import Entry, Member, Plan
 from talweg.layout import View
 from talweg.ops.torch import xp
 from talweg.rules.base import State
-from talweg.torch import tensors
-from talweg.torch.jobs import ElementwiseJob, Job, StackedJob, Staged, Weights
-from talweg.torch.tensors import Column
-from talweg.torch.update import Setting
+from talweg.torch._step import tensors
+from talweg.torch._step.jobs import ElementwiseJob, Job, StackedJob, Staged, Weights
+from talweg.torch._step.tensors import TensorList
+from talweg.torch._step.update import Setting
 
 Counts = Sequence[int] | np.ndarray
 Settings = Callable[[int], Setting]
@@ -86,7 +86,7 @@ class Stepper:
                 stacklevel=2,
             )
 
-    def _check_memory(self, params: Column) -> None:
+    def _check_memory(self, params: TensorList) -> None:
         if (addresses := params.addresses()) == self._addresses:
             return
         here = [params[index] for index in self._here]
@@ -150,7 +150,7 @@ def _arrange(
     weights: Weights, views: Mapping[int, View]
 ) -> tuple[Weights, list[tuple[Tensor, Tensor]]]:
     """Put these entries in the order of their views. Also gives the copies to write back."""
-    arranged, copies = {key: Column(x) for key, x in weights.items()} if views else weights, []
+    arranged, copies = {key: TensorList(x) for key, x in weights.items()} if views else weights, []
     for (index, view), (key, column) in itertools.product(views.items(), arranged.items()):
         if column[index] is not None:
             own = column[index].permute(view.order)

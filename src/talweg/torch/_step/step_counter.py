@@ -9,7 +9,7 @@ from torch import Tensor
 
 from talweg.engine.counters import Counters
 from talweg.ops import host
-from talweg.torch import kernels
+from talweg.torch import _kernels
 
 
 class _Pending(NamedTuple):
@@ -56,7 +56,7 @@ class Books:
         readings = [x.to("cpu", non_blocking=True) if _is_cuda(x) else x for x in readings]
         arrivals = [_mark(device) for device in devices if device.type == "cuda"]
         self._pending = _Pending(counts, present, lr, readings, arrivals)
-        if all(map(kernels.on_host, devices)):
+        if all(map(_kernels.on_host, devices)):
             self.settle()
 
     def settle(self) -> Counters:

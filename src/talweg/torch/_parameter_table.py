@@ -13,8 +13,8 @@ from talweg.engine.plan import Entry
 from talweg.engine.routing import check_routes, route, select_pruned
 from talweg.layout import Layout
 from talweg.recipe import Recipe
-from talweg.torch import parameters
-from talweg.torch.groups import Groups
+from talweg.torch import _parameters
+from talweg.torch._groups import Groups
 
 Tables = Sequence[Mapping[str, Any]]
 
@@ -32,8 +32,8 @@ class Roster:
         self.params = _members(tables)
         names = [name for table in tables for name in table.get("param_names", ())]
         if len(names) != len(self.params):
-            names = list(map(parameters.unnamed, range(len(self.params))))
-        guessed = parameters.of_named(zip(names, self.params, strict=True))
+            names = list(map(_parameters.unnamed, range(len(self.params))))
+        guessed = _parameters.of_named(zip(names, self.params, strict=True))
         self.described = _distinct([known.get(param) or guessed[param] for param in self.params])
         self.parameters = complete(self.described, layouts)
         _refuse_flattened(recipe, self.params, self.parameters)
@@ -58,7 +58,7 @@ class Roster:
         return {tensor: known[tensor] for tensor in now if tensor in known}
 
     def entry(self, position: int, groups: Groups) -> Entry:
-        parameter = parameters.as_it_is_now(self.parameters[position], self.params[position])
+        parameter = _parameters.as_it_is_now(self.parameters[position], self.params[position])
         found = self.routes[position]
         return Entry(
             parameter, found, groups.rule(found), self._pruned[position], groups.recipe.kahan
@@ -84,7 +84,7 @@ def _refuse_flattened(
     recipe: Recipe, params: Sequence[Tensor], described: Sequence[Parameter]
 ) -> None:
     pairs = zip(params, described, strict=True)
-    flat = next((parameter for param, parameter in pairs if parameters.is_flattened(param)), None)
+    flat = next((parameter for param, parameter in pairs if _parameters.is_flattened(param)), None)
     if flat is None:
         return
     rules = (recipe.rule, *(recipe.overrides or {}).values())

@@ -10,8 +10,8 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from talweg.layout import Shape
-from talweg.torch.kernels.kernel import How, Kernel, Kind, Line, Operand, Write
-from talweg.torch.kernels.trace import POINTWISE, Trace, Unfusable
+from talweg.torch._kernels.kernel import How, Kernel, Kind, Line, Operand, Write
+from talweg.torch._kernels.trace import POINTWISE, Trace, Unfusable
 
 
 class Call(NamedTuple):
@@ -23,7 +23,7 @@ class Call(NamedTuple):
     makes: dict[int, How]
 
 
-class Schedule:
+class Fusion:
     """The order of work for a trace whose `outputs` map input nodes to their new values.
 
     `steps` are nodes and calls that write nothing. They are followed by the matrix products that
@@ -132,7 +132,7 @@ class Schedule:
 class _Writer:
     """Collects the lines of one kernel."""
 
-    schedule: Schedule
+    fusion: Fusion
     stored: set[int]
     numbers: list[int] = field(default_factory=list)
     operands: list[tuple[int, Operand]] = field(default_factory=list)
@@ -141,7 +141,7 @@ class _Writer:
     done: dict[int, int] = field(default_factory=dict)
 
     def line(self, index: int) -> int:
-        node = self.schedule.nodes[index]
+        node = self.fusion.nodes[index]
         if node.op == "astype" and not node.half and self._is_computed(index):
             return self.line(node.args[0])  # a kernel widens whatever it loads
         if index not in self.done:
@@ -150,7 +150,7 @@ class _Writer:
         return self.done[index]
 
     def _spell(self, index: int) -> Line:
-        node = self.schedule.nodes[index]
+        node = self.fusion.nodes[index]
         if node.shape is None:
             self.numbers.append(index)
             return Line("number", (), (len(self.numbers) - 1, node.logical))
@@ -161,16 +161,16 @@ class _Writer:
 
     def _is_computed(self, index: int) -> bool:
         """Whether this kernel computes the node, and does not load it."""
-        fused = self.schedule.nodes[index].op != "input" and self.schedule.is_fused(index)
+        fused = self.fusion.nodes[index].op != "input" and self.fusion.is_fused(index)
         return fused and index not in self.stored
 
     def source(self, index: int) -> int:
         """The operand that holds a node."""
-        schedule = self.schedule
-        if index in schedule.scattered:
-            return self.operand(index, Operand("scattered", schedule.scattered[index]))
-        kind = _kind(schedule.nodes[index].shape or (), schedule.shape)
-        return self.operand(index, Operand(kind, schedule.dtype(index)))
+        fusion = self.fusion
+        if index in fusion.scattered:
+            return self.operand(index, Operand("scattered", fusion.scattered[index]))
+        kind = _kind(fusion.nodes[index].shape or (), fusion.shape)
+        return self.operand(index, Operand(kind, fusion.dtype(index)))
 
     def operand(self, index: int, operand: Operand) -> int:
         if (index, operand) not in self.operands:

@@ -7,7 +7,7 @@ from torch import Tensor
 from talweg.engine.plan import Plan
 from talweg.ops.torch import xp
 from talweg.pruning import masks as pruning
-from talweg.torch.division import Division, Parcel, balance
+from talweg.torch._distributed.ownership import Ownership, Transfer, balance
 
 
 def renew_masks(
@@ -15,7 +15,7 @@ def renew_masks(
     step: int,
     params: Sequence[Tensor],
     masks: Sequence[Tensor],
-    division: Division | None,
+    division: Ownership | None,
 ) -> None:
     """Overwrite this rank's part of each mask, and zero the weights that it prunes."""
     prune, entries = plan.recipe.prune, dict(plan.pruned())
@@ -30,9 +30,9 @@ def renew_masks(
         # Weights that compete with one another have to meet on one rank.
         sizes = {index: entry.parameter.layout.size for index, entry in entries.items()}
         owners = balance(sizes, 1 if prune.scope == "global" else division.team.size, {})
-        wholes = division.collect([Parcel(i, owner, params[i]) for i, owner in owners.items()])
+        wholes = division.collect([Transfer(i, owner, params[i]) for i, owner in owners.items()])
         new = choose({i: x for i, x in zip(owners, wholes, strict=True) if x is not None})
-        parcels = [Parcel(index, owner, masks[index]) for index, owner in owners.items()]
+        parcels = [Transfer(index, owner, masks[index]) for index, owner in owners.items()]
         division.deliver(parcels, [new.get(index) for index in owners])
     else:
         for index, mask in choose({index: params[index] for index in entries}).items():
@@ -41,7 +41,7 @@ def renew_masks(
         params[index].masked_fill_(~masks[index], 0)
 
 
-def count_kept(masks: Sequence[Tensor | None], division: Division | None) -> dict[int, Tensor]:
+def count_kept(masks: Sequence[Tensor | None], division: Ownership | None) -> dict[int, Tensor]:
     """How many weights each whole mask keeps."""
     kept = {index: xp.count(mask) for index, mask in enumerate(masks) if mask is not None}
     if not division or not division.sharded & kept.keys():

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 
 import torch
 
-from talweg.torch.kernels import native, threads
-from talweg.torch.kernels.kernel import (
+from talweg.torch._kernels import native, threads
+from talweg.torch._kernels.kernel import (
     HEADER,
     TILE_ELEMENTS,
     TILE_FIELDS,
@@ -15,7 +15,7 @@ from talweg.torch.kernels.kernel import (
     Line,
     Write,
 )
-from talweg.torch.kernels.spelling import OPERATORS, indent
+from talweg.torch._kernels.spelling import OPERATORS, indent
 
 NAME = "Numba"
 

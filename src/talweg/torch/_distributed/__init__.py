@@ -1,0 +1,1 @@
+"""Which rank holds and updates what, and the collectives among the ranks."""
