@@ -140,8 +140,10 @@ class TorchOps(Ops):
         return result[0] if result else a * torch.nan
 
 
-def accumulate_gram(c: Array, x: Array, keep: float, scale: float) -> Array:
+def accumulate_gram(c: Array, x: Array, keep: Array, scale: Array) -> Array:
     """`gram_add` of stacks, in place. Each band of rows is computed as far as the diagonal."""
+    if isinstance(keep, torch.Tensor) or isinstance(scale, torch.Tensor):  # they differ by block
+        return c.mul_(keep).baddbmm_(x * scale, x.mT)
     rows = x.shape[1]
     bands = min(rows // _BAND, 8) if x.is_cpu else 1
     if bands < 2:

@@ -1,7 +1,8 @@
 """Fused kernels, generated from a trace of a rule. Internal.
 
 `trace` records the arithmetic, `fusion` cuts the record into kernels and what lies between them,
-`cpu` and `cuda` spell a kernel for Numba and for Triton, and `program` runs it all.
+`cpu` and `cuda` spell a kernel for Numba and for Triton, `tables` tells a launch where its tensors
+are, and `program` runs it all.
 """
 
 import os

@@ -1,20 +1,14 @@
 """Spells a kernel as Python for Numba to compile, and runs it on torch's threads."""
 
 import functools
-from collections.abc import Iterator
+from array import array
+from collections.abc import Iterator, Sequence
 
 import torch
 
 from talweg.torch._kernels import native, threads
-from talweg.torch._kernels.kernel import (
-    HEADER,
-    TILE_ELEMENTS,
-    TILE_FIELDS,
-    Kernel,
-    Launcher,
-    Line,
-    Write,
-)
+from talweg.torch._kernels.kernel import TILE_ELEMENTS, TILE_FIELDS, Grid, Kernel, Launcher, Line, Write
+from talweg.torch._kernels.tables import address_word, number_word
 from talweg.torch._kernels.spelling import OPERATORS, indent
 
 NAME = "Numba"
@@ -34,6 +28,7 @@ _SPELLING = OPERATORS | {
 }
 _PLACE = {
     "scattered": "start + row * stride",
+    "gathered": "(first + row) * width",
     "stack": "(first + row) * width",
     "row": "first + row",
     "column": "item * width",
@@ -53,20 +48,30 @@ def tile_height(columns: int) -> int:
 @functools.cache
 def build(kernel: Kernel, device: torch.device) -> Launcher:
     address = native.load(source(kernel))
-    return lambda grid, block: functools.partial(threads.run, address, block, grid.elements)
+
+    def launch(grid: Grid, table: int, operands: Sequence[int]) -> None:
+        block = array("q", [0, len(grid.tiles), grid.on_device.data_ptr(), table, *operands])
+        threads.run(address, block, grid.elements)
+
+    return launch
 
 
 def source(kernel: Kernel) -> str:
-    """Each thread runs this function, and claims tiles until none is left."""
+    """Each thread runs this function, and claims tiles until none is left.
+
+    Its block has the next tile to claim, the number of tiles, their address, the table's, and those
+    of the direct operands.
+    """
     levels: list[list[str]] = [[], [], [], []]
     for index, line in enumerate(kernel.lines):
         levels[kernel.level(line)].append(f"v{index} = {_expression(kernel, line)}")
     once, by_tile, by_row, by_element = levels
     sums = {write.operand: write.how for write in kernel.writes if write.how != "store"}
     for index, (kind, dtype) in enumerate(kernel.operands):
-        address = f"block[{kernel.word(index)}]"
         if kind == "scattered":
-            address = f"block[{address} + tensor]"
+            address = f"table[{address_word(kernel.scattered.index(index))}]"
+        else:
+            address = f"block[{4 + kernel.direct.index(index)}]"
         place = _PLACE[sums.get(index, kind)]
         level = once if kind == "uniform" else by_row if "row" in place else by_tile
         level.insert(0, f"p{index} = pointer_{dtype}({address}, {place})")
@@ -84,8 +89,11 @@ def source(kernel: Kernel) -> str:
             after_tile.append(f"p{write.operand}[0] = {total}")
     row = [*by_row, "for i in range(width):", *indent(by_element), *after_row]
     tile = [*_tile_fields(), *by_tile, "for row in range(height):", *indent(row), *after_tile]
-    body = ["mode = flush_denormals()", "numbers = pointer_float64(address_of(block), 0)", *once]
-    body += [
+    body = [
+        "mode = flush_denormals()",
+        "table, numbers = pointer_int64(block[3], 0), pointer_float64(block[3], 0)",
+        "tensors, number_stride = table[0], table[1]",
+        *once,
         "tile = claim(block)",
         "while tile < block[1]:",
         *indent([*tile, "tile = claim(block)"]),
@@ -103,7 +111,8 @@ def _tile_fields() -> Iterator[str]:
 def _expression(kernel: Kernel, line: Line) -> str:
     if line.op == "number":
         index, logical = line.static
-        return f"numbers[{HEADER + index}] != 0" if logical else f"real(numbers[{HEADER + index}])"
+        value = f"numbers[{number_word(len(kernel.scattered), index)}]"
+        return f"{value} != 0" if logical else f"real({value})"
     if line.op != "load":
         return _SPELLING[line.op].format(*(f"v{arg}" for arg in line.args), *line.static)
     dtype = kernel.operands[line.static[0]].dtype

@@ -3,24 +3,14 @@
 import functools
 import hashlib
 import linecache
-from collections.abc import Callable
+from collections.abc import Sequence
 from contextlib import nullcontext
 from typing import Any
 
-import numpy as np
 import torch
 
-from talweg.torch._kernels.kernel import (
-    HEADER,
-    TILE_FIELDS,
-    Grid,
-    Kernel,
-    Launcher,
-    Line,
-    Words,
-    Write,
-    upload,
-)
+from talweg.torch._kernels.kernel import TILE_FIELDS, Grid, Kernel, Launcher, Line, Write
+from talweg.torch._kernels.tables import address_word, number_word
 from talweg.torch._kernels.spelling import OPERATORS, indent
 from talweg.torch._kernels.trace import Unfusable
 
@@ -44,6 +34,7 @@ _SPELLING = OPERATORS | {
 # The offset of each kind of operand, and which of its elements exist.
 _PLACE = {
     "scattered": ("start + row * stride + column", "inside"),
+    "gathered": ("(first + row) * width + column", "inside"),
     "stack": ("(first + row) * width + column", "inside"),
     "row": ("first + row", "row < height"),
     "column": ("item * width + column", "column < width"),
@@ -76,21 +67,18 @@ def tile_height(columns: int) -> int:
 
 @functools.cache
 def build(kernel: Kernel, device: torch.device) -> Launcher:
-    def launcher(grid: Grid, block: Words) -> Callable[[], None]:
-        return functools.partial(_launch, function, grid, upload(np.array(block, np.int64), device))
-
     try:
         function = define(kernel)
         # A launch with no tile compiles now, while a failure can still take the eager path.
-        _launch(function, Grid.flat([1], device), upload(np.zeros(HEADER, np.int64), device))
+        _launch(function, Grid.flat([1], device), 0, [0] * len(kernel.direct), tiles=0)
     except Exception as error:
         reason = str(error).strip().rpartition("\n")[2]
         raise Unfusable(f"Triton cannot be used: {reason}") from error
-    return launcher
+    return functools.partial(_launch, function)
 
 
 def define(kernel: Kernel) -> Any:
-    """The Triton function, `kernel(tiles, block)`."""
+    """The Triton function, `kernel(tiles, *arguments)`."""
     text = source(kernel)
     name = f"talweg_{hashlib.sha256(text.encode()).hexdigest()[:16]}"
     linecache.cache[name] = (len(text), None, text.splitlines(True), name)  # Triton reads it there
@@ -104,10 +92,26 @@ def source(kernel: Kernel) -> str:
 
     Each tile is checked, so a gradient at an odd place in DDP's bucket slows only itself.
     """
+    names = arguments(kernel)
     constants = ", ".join(f"{name}: tl.constexpr" for name in ("BYTES", "RUN", "COLUMNS"))
-    sweep = ["@triton.jit", f"def sweep(tiles, block, tile, {constants}):", *indent(_sweep(kernel))]
-    main = ["@triton.jit", "def kernel(tiles, block):", *indent(_choose_sweep(kernel))]
+    sweep = ["@triton.jit", f"def sweep({_passed(kernel)}, {constants}):", *indent(_sweep(kernel))]
+    # Triton would otherwise compile again, in mid-step, for an address with other low bits.
+    main = [
+        f"@triton.jit(do_not_specialize={names})",
+        f"def kernel(tiles, {', '.join(f'{name}: tl.int64' for name in names)}):",
+        *indent(_choose_sweep(kernel)),
+    ]
     return "\n".join([_PRELUDE, *sweep, "", *main, ""])
+
+
+def arguments(kernel: Kernel) -> list[str]:
+    """The whole numbers that follow the tiles: how many there are, and then addresses."""
+    return ["count", "table_address", *(f"address{index}" for index in kernel.direct)]
+
+
+def _passed(kernel: Kernel) -> str:
+    """What `kernel` hands to `sweep`."""
+    return ", ".join(["tiles, tile, table, tensors", *arguments(kernel)[2:]])
 
 
 def _choose_sweep(kernel: Kernel) -> list[str]:
@@ -119,19 +123,21 @@ def _choose_sweep(kernel: Kernel) -> list[str]:
     lengths = " | ".join(map(_field, _LENGTHS))
     return [
         "tile = tl.program_id(0).to(tl.int64)",
-        "if tile < tl.load(block + 1):",
+        "if tile < count:",
+        "    table = table_address.to(tl.int64).to(tl.pointer_type(tl.int64))",
+        "    tensors = tl.load(table)",
         f"    tensor = {_field('tensor')}",
         f"    if (({addresses}) % 16 == 0) & (({lengths}) % {run} == 0):",
-        f"        sweep(tiles, block, tile, 16, {run}, {columns})",
+        f"        sweep({_passed(kernel)}, 16, {run}, {columns})",
         "    else:",
-        f"        sweep(tiles, block, tile, 1, 1, {columns // 2})",  # more would cost registers
+        f"        sweep({_passed(kernel)}, 1, 1, {columns // 2})",  # more would cost registers
     ]
 
 
 def _sweep(kernel: Kernel) -> list[str]:
     """The compiler is told that addresses are multiples of `BYTES`, and lengths of `RUN`."""
     rows, _ = _block(kernel)
-    before = [f"real: tl.constexpr = tl.{kernel.dtype}"]
+    before = [f"real: tl.constexpr = tl.{kernel.dtype}", "number_stride = tl.load(table + 1)"]
     for name in TILE_FIELDS:
         before.append(f"{name} = {_field(name)}" + " // RUN * RUN" * (name in _LENGTHS))
     before += [f"row = tl.arange(0, {rows})[:, None]", "done = width * 0"]
@@ -172,20 +178,25 @@ def _field(name: str) -> str:
 
 
 def _address(kernel: Kernel, operand: int) -> str:
-    word = f"tl.load(block + {kernel.word(operand)})"
-    scattered = kernel.operands[operand].kind == "scattered"
-    return f"tl.load(block + {word} + tensor)" if scattered else word
+    if operand in kernel.direct:
+        return f"address{operand}.to(tl.int64)"
+    return f"tl.load(table + {address_word(kernel.scattered.index(operand))})"
 
 
-def _launch(function: Any, grid: Grid, block: torch.Tensor) -> None:
-    with torch.cuda.device(block.device) if block.is_cuda else nullcontext():
-        function[(len(grid.tiles),)](grid.on_device, block)
+def _launch(
+    function: Any, grid: Grid, table: int, operands: Sequence[int], tiles: int | None = None
+) -> None:
+    count = len(grid.tiles) if tiles is None else tiles
+    device = grid.stack.device
+    with torch.cuda.device(device) if device.type == "cuda" else nullcontext():
+        function[(len(grid.tiles),)](grid.on_device, count, table, *operands)
 
 
 def _value(kernel: Kernel, line: Line) -> str:
     if line.op == "number":
         index, logical = line.static
-        value = f"tl.load(block + {HEADER + index}).to(tl.float64, bitcast=True)"
+        word = number_word(len(kernel.scattered), index)
+        value = f"tl.load(table + {word}).to(tl.float64, bitcast=True)"
     elif line.op == "load":
         kind, dtype = kernel.operands[line.static[0]]
         (offset, mask), logical = _PLACE[kind], dtype == "bool"

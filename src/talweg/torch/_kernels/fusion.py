@@ -20,6 +20,7 @@ class Call(NamedTuple):
     kernel: Kernel
     numbers: list[int]
     operands: list[int]
+    scattered: list[int]
     makes: dict[int, How]
 
 
@@ -28,12 +29,13 @@ class Fusion:
 
     `steps` are nodes and calls that write nothing. They are followed by the matrix products that
     accumulate `in_place`, the `last` call, and the `copies` of results smaller than `shape`.
+    `weights` are the inputs that only kernels can read, in their own types: see `Operand`.
     """
 
     def __init__(
-        self, trace: Trace, shape: Shape, scattered: Mapping[int, str], outputs: Mapping[int, int]
+        self, trace: Trace, shape: Shape, weights: Mapping[int, Operand], outputs: Mapping[int, int]
     ) -> None:
-        self.trace, self.nodes, self.shape, self.scattered = trace, trace.nodes, shape, scattered
+        self.trace, self.nodes, self.shape, self.weights = trace, trace.nodes, shape, weights
         outputs = {old: new for old, new in outputs.items() if old != new}
         users = self._users(outputs)
         self._inlined = self._cheap_to_inline(users, set(outputs.values()))
@@ -76,7 +78,7 @@ class Fusion:
 
     def is_fused(self, index: int) -> bool:
         """Whether the node exists only inside kernels, unless one stores it."""
-        return index in self.scattered or index in self._inlined or self._is_full(index)
+        return index in self.weights or index in self._inlined or self._is_full(index)
 
     def _sum(self, index: int) -> How | None:
         node, rank = self.nodes[index], len(self.shape)
@@ -122,7 +124,8 @@ class Fusion:
         operands = tuple(operand for _, operand in writer.operands)
         parts = len(writer.numbers), tuple(writer.lines), tuple(writer.writes)
         kernel = Kernel(self.trace.work, self.trace.flat, operands, *parts)
-        return Call(kernel, writer.numbers, [index for index, _ in writer.operands], makes)
+        nodes = [index for index, _ in writer.operands]
+        return Call(kernel, writer.numbers, nodes, [nodes[i] for i in kernel.scattered], makes)
 
     def dtype(self, index: int) -> str:
         return self.trace.dtype_of(index)
@@ -167,8 +170,8 @@ class _Writer:
     def source(self, index: int) -> int:
         """The operand that holds a node."""
         fusion = self.fusion
-        if index in fusion.scattered:
-            return self.operand(index, Operand("scattered", fusion.scattered[index]))
+        if index in fusion.weights:
+            return self.operand(index, fusion.weights[index])
         kind = _kind(fusion.nodes[index].shape or (), fusion.shape)
         return self.operand(index, Operand(kind, fusion.dtype(index)))
 

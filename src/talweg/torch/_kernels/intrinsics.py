@@ -123,7 +123,6 @@ _NAMES = {
     "widen_bfloat16": _fixed(types.float32(types.uint16), _widen_bfloat16),
     "narrow_float16": _fixed(types.uint16(types.float32), _narrow_float16),
     "narrow_bfloat16": _fixed(types.uint16(types.float32), _narrow_bfloat16),
-    "address_of": _fixed(types.int64(_BLOCK), lambda builder, x: builder.ptrtoint(x, _I64)),
     "claim": _fixed(
         types.int64(_BLOCK), lambda builder, x: builder.atomic_rmw("add", x, _I64(1), "monotonic")
     ),

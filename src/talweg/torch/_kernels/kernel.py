@@ -1,11 +1,10 @@
 """What a kernel computes and how it is launched, whatever the device.
 
-A kernel walks over tiles, each a run of rows of one matrix, or a stretch of one flat tensor. Its
-only argument is a block of int64: see `pack`.
+A kernel walks over tiles, each a run of rows of one matrix, or a stretch of one flat tensor. It is
+given the tiles, a table of addresses and numbers, and the address of each operand not in the table.
 """
 
 import math
-from array import array
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
@@ -14,33 +13,26 @@ import numpy as np
 import torch
 
 from talweg.layout import Shape
+from talweg.torch._kernels.tables import upload
 
 TILE_ELEMENTS = 16_384
 TILE_FIELDS = ("tensor", "start", "stride", "item", "first", "height", "width")
-HEADER = 3  # of a block: the next tile to claim, the number of tiles, and their address
 
-Words: TypeAlias = "array[int]"
-Kind: TypeAlias = Literal["scattered", "stack", "row", "column", "item", "uniform", "sums"]
+Kind: TypeAlias = Literal["scattered", "gathered", "stack", "row", "column", "item", "uniform", "sums"]
 How: TypeAlias = Literal["store", "rows", "columns", "all"]
 
 
 class Operand(NamedTuple):
     """Memory that a kernel reads or writes.
 
-    A "scattered" operand is a list of tensors, each where its owner keeps it. The others are one
-    contiguous tensor, with a value for each element ("stack"), row, column or matrix ("item"), or
-    one for all ("uniform"). "sums" receives a reduction.
+    A "scattered" operand is a list of tensors, each where its owner keeps it, and a "gathered" one
+    is a copy of their blocks in one stack. The others are one contiguous tensor too, with a value for
+    each element ("stack"), row, column or matrix ("item"), or one for all ("uniform"). "sums"
+    receives a reduction.
     """
 
     kind: Kind
     dtype: str
-
-
-class Scattered(NamedTuple):
-    """The addresses of a scattered operand, and whatever keeps its tensors alive."""
-
-    addresses: Words
-    owner: object
 
 
 class Line(NamedTuple):
@@ -67,15 +59,34 @@ class Kernel(NamedTuple):
     lines: tuple[Line, ...]
     writes: tuple[Write, ...]
 
-    def word(self, operand: int) -> int:
-        """Where the block has the operand's address, or the position of its list of addresses."""
-        return HEADER + self.numbers + operand
+    @property
+    def scattered(self) -> list[int]:
+        """The operands whose addresses are in the table, in its order."""
+        return [i for i, operand in enumerate(self.operands) if operand.kind == "scattered"]
+
+    @property
+    def direct(self) -> list[int]:
+        """The other operands, whose addresses a launch is given in this order."""
+        return [i for i, operand in enumerate(self.operands) if operand.kind != "scattered"]
 
     def level(self, line: Line) -> int:
         """How often an input changes: 0 never, 1 by tile, 2 by row, 3 by element."""
         if line.op != "load":
-            return 0 if line.op == "number" else 3
+            return 1 if line.op == "number" else 3
         return {"uniform": 0, "item": 1, "row": 2}.get(self.operands[line.static[0]].kind, 3)
+
+
+class Stack(NamedTuple):
+    """The blocks of several tensors, taken as one array. `owners` has the tensor of each block."""
+
+    shape: Shape
+    device: torch.device
+    owners: np.ndarray
+
+    def spread(self, numbers: np.ndarray, dtype: str) -> torch.Tensor:
+        """A number or a flag for each tensor, as a tensor that broadcasts over the stack."""
+        values = numbers[self.owners].astype(bool if numbers.dtype == bool else dtype)
+        return upload(values.reshape(-1, *[1] * (len(self.shape) - 1)), self.device)
 
 
 @dataclass
@@ -83,20 +94,17 @@ class Grid:
     """The tiles of a launch, a row of `TILE_FIELDS` each.
 
     `tensor`, `start` and `stride` place a tile in the scattered operands. `item` counts matrices
-    and `first` rows, through a stack of this `shape`.
+    and `first` rows, through the `stack`.
     """
 
     tiles: np.ndarray
-    shape: Shape
-    device: torch.device
+    stack: Stack
     elements: int = field(init=False)
     on_device: torch.Tensor = field(init=False)
-    header: Words = field(init=False)
 
     def __post_init__(self) -> None:
         self.elements = int(self.tiles[:, -2] @ self.tiles[:, -1])
-        self.on_device = upload(self.tiles, self.device)
-        self.header = array("q", [0, len(self.tiles), self.on_device.data_ptr()])
+        self.on_device = upload(self.tiles, self.stack.device)
 
     @classmethod
     def flat(cls, sizes: Sequence[int], device: torch.device) -> "Grid":
@@ -105,26 +113,24 @@ class Grid:
         tensor = np.repeat(np.arange(len(lengths)), counts)
         start = (np.arange(len(tensor)) - (np.cumsum(counts) - counts)[tensor]) * TILE_ELEMENTS
         width = np.minimum(lengths[tensor] - start, TILE_ELEMENTS)
-        return cls(_table(tensor, start, 0, 0, 0, 1, width), (), device)
+        return cls(_table(tensor, start, 0, 0, 0, 1, width), Stack((), device, tensor))
 
     @classmethod
     def matrices(
-        cls, places: Sequence[tuple[np.ndarray, int]], shape: Shape, tall: int, device: torch.device
+        cls, places: Sequence[tuple[np.ndarray, int]], stack: Stack, tall: int
     ) -> "Grid":
         """Tiles `tall` rows high, given where each tensor's matrices start, and its row stride."""
-        counts, (rows, columns) = [len(origins) for origins, _ in places], shape[-2:]
+        counts, (rows, columns) = [len(origins) for origins, _ in places], stack.shape[-2:]
         tensor = np.repeat(np.arange(len(places)), counts)[:, None]
         stride = np.repeat([stride for _, stride in places], counts)[:, None]
-        item, row = np.arange(math.prod(shape[:-2]))[:, None], np.arange(0, rows, tall)
+        item, row = np.arange(math.prod(stack.shape[:-2]))[:, None], np.arange(0, rows, tall)
         start = np.concatenate([origins for origins, _ in places])[:, None] + row * stride
         height = np.minimum(rows - row, tall)
-        return cls(
-            _table(tensor, start, stride, item, item * rows + row, height, columns), shape, device
-        )
+        return cls(_table(tensor, start, stride, item, item * rows + row, height, columns), stack)
 
 
-Launcher: TypeAlias = Callable[[Grid, Words], Callable[[], object]]
-"""Takes a grid and a block, and returns the launch itself, which allocates nothing."""
+Launcher: TypeAlias = Callable[[Grid, int, Sequence[int]], object]
+"""Launches on a grid, given the addresses of a table and of the `direct` operands."""
 
 
 class Backend(Protocol):
@@ -134,26 +140,6 @@ class Backend(Protocol):
 
     def build(self, kernel: Kernel, device: torch.device) -> Launcher:
         """Compile, or raise `Unfusable`."""
-
-
-def pack(grid: Grid, numbers: Sequence[float], operands: Sequence[Any]) -> Words:
-    """The header, the numbers as float64, a word for each operand, then the lists of addresses."""
-    block, lists = grid.header[:], array("q")
-    block.frombytes(array("d", numbers).tobytes())
-    end = len(block) + len(operands)
-    for operand in operands:
-        if type(operand) is Scattered:
-            block.append(end + len(lists))
-            lists += operand.addresses
-        else:
-            block.append(operand.data_ptr())
-    return block + lists
-
-
-def upload(table: np.ndarray, device: torch.device) -> torch.Tensor:
-    """A table on the device, without waiting for it."""
-    tensor = torch.from_numpy(table)
-    return (tensor.pin_memory() if device.type == "cuda" else tensor).to(device, non_blocking=True)
 
 
 def _table(*fields: np.ndarray | int) -> np.ndarray:

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from talweg.torch._kernels.kernel import Words
+from talweg.torch._kernels.tables import Words
 
 T = TypeVar("T")
 

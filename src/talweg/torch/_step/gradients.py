@@ -3,7 +3,6 @@
 import operator
 from collections.abc import Sequence
 from contextlib import suppress
-from itertools import repeat
 from typing import Any
 
 import torch
@@ -13,7 +12,8 @@ from talweg.engine.plan import Entry
 from talweg.ops import work_dtype
 from talweg.ops.torch import xp
 from talweg.torch import _kernels
-from talweg.torch._kernels.kernel import Grid, Kernel, Line, Operand, Write, pack
+from talweg.torch._kernels.kernel import Grid, Kernel, Line, Operand, Write
+from talweg.torch._kernels.tables import Table, Words, upload_tables
 from talweg.torch._kernels.trace import Unfusable
 from talweg.torch._step import tensors
 from talweg.torch._step.tensors import TensorList
@@ -32,24 +32,21 @@ class Gradients:
         self.present: list[int] = []
         self.kinds: dict[int, tuple[torch.dtype, bool]] = {}
         self._usual: tensors.Signatures | None = None
-        self._nulls: list[int] = []
+        self._absent: list[int] = []
+        self._extents: list[int] = []
         self._meters: list[_Meter] | None = None
 
     def take(self, grads: Sequence[Tensor | None]) -> TensorList:
         """The gradients as the jobs need them. The given ones are never written to."""
         given: list[Any] = [grad for grad in grads if grad is not None]
-        if self._usual and self._usual.match(given):
-            taken = TensorList(grads)
-            # Missing, empty and freed gradients are those without an address.
-            nulls = taken.addresses().count(0)
-            if nulls == len(self._nulls) and all(
-                map(self._is_as_before, self._nulls, repeat(taken))
-            ):
-                return taken
+        as_before = len(given) == len(self.present) and all(grads[i] is None for i in self._absent)
+        if as_before and self._usual and self._usual.match(given) and self._are_whole(given):
+            return TensorList(grads)
         taken = TensorList(x if x is None else self._conform(i, x) for i, x in enumerate(grads))
         untouched = all(map(operator.is_, taken, grads)) and all(map(tensors.is_plain, given))
         self._usual = tensors.Signatures(given) if untouched else None
-        self._nulls = [i for i, address in enumerate(taken.addresses()) if not address]
+        self._absent = [index for index, grad in enumerate(grads) if grad is None]
+        self._extents = list(map(tensors.extent, given)) if untouched else []
         kinds = {
             i: (grad.dtype, grad.is_sparse) for i, grad in enumerate(taken) if grad is not None
         }
@@ -71,8 +68,13 @@ class Gradients:
             total = part if total is None else total + part.to(total.device)
         return total
 
-    def _is_as_before(self, index: int, grads: TensorList) -> bool:
-        return (grads[index] is None) == (index not in self.kinds)
+    def _are_whole(self, given: Sequence[Tensor]) -> bool:
+        """Whether each storage still reaches to the end of its gradient, which it may not."""
+        offsets, needed = list(map(Tensor.storage_offset, given)), self._extents
+        if any(offsets):
+            starts = map(operator.mul, offsets, map(Tensor.element_size, given))
+            needed = list(map(operator.add, starts, needed))
+        return all(map(operator.le, needed, tensors.storage_sizes(given)))
 
     def _conform(self, index: int, grad: Tensor) -> Tensor:
         entry, param = self._entries[index], self._params[index]
@@ -112,6 +114,7 @@ class _Meter:
         first = grads[indices[0]]
         dtype, device = xp.dtype(first), first.device
         self._work, self._launcher = getattr(torch, work_dtype(dtype)), None
+        self._addresses: Words | None = None
         if fused and tensors.is_plain(first) and any(grads[i].numel() for i in indices):
             with suppress(Unfusable):
                 self._launcher = _kernels.backend_for(device).build(_squares(dtype), device)
@@ -120,8 +123,13 @@ class _Meter:
     def read(self, grads: TensorList) -> Tensor:
         if self._launcher:
             sums = grads[self._indices[0]].new_empty(len(self._grid.tiles), dtype=self._work)
-            mine = grads.scattered(self._indices)
-            self._launcher(self._grid, pack(self._grid, [], [mine, sums]))()
+            # An allocator mostly gives the gradients their old places, and the table still holds.
+            if (addresses := grads.addresses_of(self._indices)) != self._addresses:
+                self._table = Table(len(addresses), [addresses], [], sums.device)
+                if not _kernels.on_host(sums.device):
+                    upload_tables([self._table])
+                self._addresses = addresses
+            self._launcher(self._grid, self._table.address, [sums.data_ptr()])
         else:
             values = (grads[i].values() if grads[i].is_sparse else grads[i] for i in self._indices)
             sums = torch.stack([x.to(self._work).square().sum() for x in values])

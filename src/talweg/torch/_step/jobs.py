@@ -1,238 +1,280 @@
 """Jobs: parameters that take the same update, and are therefore updated together."""
 
-import math
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+import itertools
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from talweg.engine import phases
-from talweg.engine.plan import Entry, Member
-from talweg.layout import Shape, View
+from talweg.engine.routing import Route
 from talweg.ops.torch import xp
-from talweg.rules.base import Preconditioner, Scalars, State
+from talweg.rules.base import Preconditioner, State
 from talweg.torch import _kernels
-from talweg.torch._kernels import threads
-from talweg.torch._kernels.kernel import Grid
-from talweg.torch._kernels.program import Commit, Program
+from talweg.torch._kernels.kernel import Grid, Operand, Stack
+from talweg.torch._kernels.program import Prepared, Program, Staged
+from talweg.torch._kernels.tables import Table, Words
 from talweg.torch._kernels.trace import Unfusable
+from talweg.torch._step import refresh
+from talweg.torch._step.blocks import Blocks, gather, scatter
+from talweg.torch._step.inputs import Inputs, StepInputs
 from talweg.torch._step.tensors import TensorList
-from talweg.torch._step.update import WEIGHT_KEYS, Setting, compile_update, update
+from talweg.torch._step.update import compile_update, update
 
 Weights = Mapping[str, TensorList]
-"""A column for each of `WEIGHT_KEYS`."""
+"""The tensors of all entries, for each of `WEIGHT_KEYS`."""
 
-_WORTH_THREADS = 8192  # weights in a stack
-
-
-def columns(grads: TensorList, *others: Sequence[Any]) -> Weights:
-    """The weights, from their columns in the order of `WEIGHT_KEYS`."""
-    return dict(zip(WEIGHT_KEYS, (grads, *map(TensorList, others)), strict=True))
+_WRITTEN = ("param", "carry")
 
 
-class Staged(NamedTuple):
-    """A part of an update that is computed but not yet written."""
+class Likeness(NamedTuple):
+    """What the members of a job share.
 
-    commit: Commit
-    held_bytes: int = 0
-    failures: Tensor | None = None
+    `types` has the type of each of their weights, and `work` is that of the arithmetic. `obstacle`
+    says why they are not fused, if they are not. Their blocks are `gathered` into a copy if the
+    kernels cannot reach them where they are.
+    """
+
+    structure: Hashable
+    types: tuple[tuple[str, str], ...]
+    work: str
+    device: torch.device
+    obstacle: str | None
+    gathered: bool
+
+
+class Task(NamedTuple):
+    """A job in one step, compiled and with its `tables` made.
+
+    `run` computes it part by part, and adds the failures of any refresh to the list that it takes.
+    `eager` is the reason why it has no program, if it has none.
+    """
+
+    job: "Job"
+    run: Callable[[list[Tensor]], Iterable[Staged]]
+    tables: Iterable[Table] = ()
+    eager: str | None = None
 
 
 @dataclass
 class Job:
-    """What the members of a job share. `obstacle` says why it is not fused, if it is not."""
+    """`indices` and `routes` have the entry and the route of each member."""
 
-    first: Entry
-    indices: list[int]
-    types: dict[str, str]
-    device: torch.device
-    obstacle: str | None
+    like: Likeness
     programs: dict[Hashable, Program | str]
+    indices: list[int]
+    routes: list[Route]
+
+    def tasks(self, weights: Weights, step: StepInputs) -> Iterator[Task]:
+        """One task, unless the members' numbers differ and only a kernel could take that."""
+        inputs = step.of(self.indices, self._routes, self.like.device)
+        task = inputs and self._prepare(weights, inputs)
+        if inputs and task and not (task.eager and inputs.varies):
+            yield task
+            return
+        start = 0
+        for _, run in itertools.groupby(
+            zip(self.routes, map(step.counts.__getitem__, self.indices), strict=True)
+        ):
+            stop = start + len(list(run))
+            yield from self._part(slice(start, stop)).tasks(weights, step)
+            start = stop
 
     @cached_property
-    def on_cuda(self) -> bool:
-        return _kernels.takes_triton(self.device)
+    def types(self) -> dict[str, str]:
+        return dict(self.like.types)
 
-    def stage(self, weights: Weights, setting: Setting) -> Iterator[Staged]:
-        raise NotImplementedError
+    @cached_property
+    def _routes(self) -> list[Route]:
+        return self.routes if len(set(self.routes)) > 1 else self.routes[:1]
 
-    def path(self, setting: Setting) -> str:
-        program = self.program(setting)
-        if isinstance(program, str):
-            return f"eager: {program}"
-        return f"fused: {_kernels.backend_for(self.device).NAME}"
-
-    def program(self, setting: Setting) -> Program | str:
+    def _program(self, inputs: Inputs) -> Program | str:
         """The program, or the reason why there is none."""
-        if self.obstacle:
-            return self.obstacle
-        if (form := setting.form()) not in self.programs:
+        if self.like.obstacle:
+            return self.like.obstacle
+        if (form := inputs.form()) not in self.programs:
             try:
-                self.programs[form] = self._compile(setting)
+                self.programs[form] = self._compile(inputs)
             except Unfusable as reason:
                 self.programs[form] = str(reason)
         return self.programs[form]
 
-    def _compile(self, setting: Setting) -> Program:
+    def _addresses(self, weights: Weights) -> dict[Hashable, Words]:
+        return {key: weights[key].addresses_of(self.indices) for key in self.types}
+
+    def _update(self, inputs: Inputs, arrays: State) -> State:
+        """In eager operations. No new value is an old array, which a write would change."""
+        new = update(xp, inputs, arrays, self.like.work, self.types["param"])
+        aliases = {id(x) for x in arrays.values()}
+        return {key: x.clone() if id(x) in aliases else x for key, x in new.items()}
+
+    def _prepare(self, weights: Weights, inputs: Inputs) -> Task:
         raise NotImplementedError
 
-    def _scattered(self, weights: Weights) -> dict[Hashable, Any]:
-        return {key: weights[key].scattered(self.indices) for key in self.types}
+    def _compile(self, inputs: Inputs) -> Program:
+        raise NotImplementedError
 
-    def _update(self, setting: Setting, arrays: State) -> State:
-        return update(xp, setting, arrays, self.first.dtype, self.types["param"])
+    def _part(self, members: slice) -> Self:
+        return replace(self, indices=self.indices[members], routes=self.routes[members])
 
 
 @dataclass
 class ElementwiseJob(Job):
-    """Tensors of any shapes, each with its own `slots`, under one multi-tensor kernel."""
+    """Tensors of any shapes and `sizes`, each with its own `slots`, under one kernel."""
 
+    sizes: list[int]
     slots: dict[str, list[Tensor]]
-    grid: Grid | None = None
 
-    def stage(self, weights: Weights, setting: Setting) -> Iterator[Staged]:
-        program = self.program(setting)
+    def _prepare(self, weights: Weights, inputs: Inputs) -> Task:
+        program = self._program(inputs)
         if isinstance(program, str):
-            arrays = {k: [weights[k][i] for i in self.indices] for k in self.types} | self.slots
-            for row in zip(*arrays.values(), strict=True):
-                yield self._eager(dict(zip(arrays, row, strict=True)), setting)
-            return
-        if self.grid is None:
-            self.grid = Grid.flat([weights["param"][i].numel() for i in self.indices], self.device)
-        yield Staged(
-            program.stage(self.grid, self._scattered(weights) | self._state, setting.number)
-        )
+            return Task(self, lambda _: self._eager(weights, inputs), eager=program)
+        addresses, grid = self._addresses(weights) | self._slot_addresses, self._grid
+        prepared = program.prepare(len(self.indices), addresses, inputs.number)
+        return Task(self, lambda _: [program.stage(prepared, grid, {})], prepared.tables.values())
 
     @cached_property
-    def _state(self) -> dict[Hashable, Any]:
-        return {key: TensorList(x).scattered(range(len(x))) for key, x in self.slots.items()}
+    def _grid(self) -> Grid:
+        return Grid.flat(self.sizes, self.like.device)
 
-    def _compile(self, setting: Setting) -> Program:
-        types = self.types | dict.fromkeys(self.slots, self.first.dtype)
-        return compile_update(setting, types, {}, None, self.first.dtype, self.device)
+    @cached_property
+    def _slot_addresses(self) -> dict[Hashable, Words]:
+        return {key: TensorList(x).addresses_of(range(len(x))) for key, x in self.slots.items()}
 
-    def _eager(self, arrays: State, setting: Setting) -> Staged:
+    def _compile(self, inputs: Inputs) -> Program:
+        types = self.types | dict.fromkeys(self.slots, self.like.work)
+        operands = {key: Operand("scattered", dtype) for key, dtype in types.items()}
+        return compile_update(inputs, operands, {}, None, self.like.work, self.like.device)
+
+    def _part(self, members: slice) -> Self:
+        slots = {key: x[members] for key, x in self.slots.items()}
+        return replace(super()._part(members), sizes=self.sizes[members], slots=slots)
+
+    def _eager(self, weights: Weights, inputs: Inputs) -> Iterator[Staged]:
+        arrays = {key: [weights[key][i] for i in self.indices] for key in self.types} | self.slots
+        for row in zip(*arrays.values(), strict=True):
+            yield self._eager_one(dict(zip(arrays, row, strict=True)), inputs)
+
+    def _eager_one(self, arrays: State, inputs: Inputs) -> Staged:
         grad = arrays["grad"]
         if not grad.is_sparse:
-            new = self._update(setting, arrays)
-            return _staged(arrays, new, lambda key, x: _write(arrays[key], key, x))
+            new = self._update(inputs, arrays)
+            write = {key: arrays[key].add_ if key == "param" else arrays[key].copy_ for key in new}
+            return _staged(new, write)
         rows = tuple(grad.indices())
         seen = {key: x[rows] for key, x in arrays.items() if key != "grad"}
-        new = self._update(setting, seen | {"grad": grad.values()})
+        new = self._update(inputs, seen | {"grad": grad.values()})
         new["param"] = seen["param"].add_(new["param"])
-        return _staged(arrays, new, lambda key, x: arrays[key].index_put_(rows, x))
+        return _staged(new, {key: partial(arrays[key].index_put_, rows) for key in new})
 
 
 @dataclass
 class StackedJob(Job):
-    """A run of a bucket's members, and their part of its `slots`.
+    """Blocks of one shape, and their part of a bucket's `slots`."""
 
-    Its weights come arranged: contiguous, in the order of their views.
-    """
-
-    members: list[Member]
-    views: list[View]
+    members: list[Blocks]
     slots: State
-    grid: Grid | None = None
 
-    @property
-    def shape(self) -> Shape:
-        blocks = self.members[-1].blocks.stop - self.members[0].blocks.start
-        return (blocks, *self.views[0].stacks[self.members[0].stack][1:])
+    @cached_property
+    def _stack(self) -> Stack:
+        first, lengths = self.members[0], [member.length for member in self.members]
+        shape = (sum(lengths), *first.view.stacks[first.stack][1:])
+        return Stack(shape, self.like.device, np.repeat(np.arange(len(lengths)), lengths))
 
-    def stage(self, weights: Weights, setting: Setting) -> Iterator[Staged]:
-        state = self.slots
-        if isinstance(setting.rule, Preconditioner) and setting.c.refresh:
-            # The update works on the refreshed slots, which are copied in after it.
-            fresh, failures = self._refresh(weights, setting)
-            state, setting = state | fresh, setting._replace(observed=True)
-        program = self.program(setting)
+    def _prepare(self, weights: Weights, inputs: Inputs) -> Task:
+        if isinstance(inputs.rule, Preconditioner) and _any(inputs.c.refresh):
+            inputs = inputs._replace(observed=True)
+        program = self._program(inputs)
         if isinstance(program, str):
-            yield self._eager(weights, state, setting)
-        else:
-            yield Staged(
-                program.stage(self._grid(), self._scattered(weights) | state, setting.number)
-            )
-        if setting.observed:
-            yield Staged(
-                lambda: [self.slots[key].copy_(x) for key, x in fresh.items()], 0, failures
-            )
+            return Task(self, partial(self._run, weights, inputs, self._eager), eager=program)
+        addresses = {} if self.like.gathered else self._addresses(weights)
+        prepared = program.prepare(len(self.indices), addresses, inputs.number)
+        run = partial(self._run, weights, inputs, partial(self._fused, program, prepared))
+        return Task(self, run, prepared.tables.values())
 
-    def _compile(self, setting: Setting) -> Program:
-        shapes = {key: tuple(x.shape) for key, x in self.slots.items()}
-        return compile_update(
-            setting, self.types, shapes, self.shape, self.first.dtype, self.device
-        )
+    def _run(
+        self, weights: Weights, inputs: Inputs, stage: Callable[..., Staged], failures: list[Tensor]
+    ) -> list[Staged]:
+        """After a refresh, the update works on the new slots, which are copied in after it."""
+        if not inputs.observed:
+            return [stage(weights, inputs, self.slots)]
+        fresh = self._refresh(weights, inputs, failures)
+        copies = _staged(fresh, {key: self.slots[key].copy_ for key in fresh})
+        return [joined(stage(weights, inputs, self.slots | fresh), copies)]
 
-    def _grid(self) -> Grid:
-        if self.grid is None:
-            pairs = zip(self.views, self.members, strict=True)
-            places = [(view.origins(member.stack), view.dims[-1]) for view, member in pairs]
-            height = _kernels.backend_for(self.device).tile_height(self.shape[-1])
-            self.grid = Grid.matrices(places, self.shape, height, self.device)
-        return self.grid
-
-    def _blocks(self, tensors: Sequence[Tensor]) -> list[Tensor]:
-        """Each member's blocks, as a view of its tensor."""
-        pairs = zip(self.views, self.members, strict=True)
-        return [view.grid(xp, tensors[m.entry].view(view.dims), m.stack) for view, m in pairs]
-
-    def _stack(self, tensors: Sequence[Tensor]) -> Tensor:
-        return xp.concat([x.reshape(-1, *self.shape[1:]) for x in self._blocks(tensors)])
-
-    def _refresh(self, weights: Weights, setting: Setting) -> tuple[State, Tensor]:
-        rule, c, verdict, _ = setting
+    def _refresh(self, weights: Weights, inputs: Inputs, failures: list[Tensor]) -> State:
+        rule, c, verdict = inputs[:3]
         assert isinstance(rule, Preconditioner)
-        new: State = {}
+        work, new = self.like.work, {}
         if type(rule).observe is not Preconditioner.observe:
-            grad = verdict.clip(xp, self._stack(weights["grad"]), self.first.dtype)
-            new = phases.observe(xp, rule, grad, self.slots, c)
-        refreshed, failed = _refresh_in_parts(rule, self.slots | new, c, self.shape)
+            grad = verdict.clip(xp, gather(self.members, weights["grad"]), work)
+            new = phases.observe(xp, rule, grad, self.slots, refresh.spread(c, self._stack, work))
+        refreshed, failed = refresh.refresh(rule, self.slots | new, c, self._stack, work)
+        failures.append(failed)
         fresh = {}
         for key, x in (new | refreshed).items():
-            x = verdict.keep(xp, xp.astype(x, self.first.dtype), self.slots[key])
+            x = verdict.keep(xp, xp.astype(x, work), self.slots[key])
             fresh[key] = x.clone() if x is self.slots[key] else x.contiguous()
-        return fresh, failed.sum()
+        return fresh
 
-    def _eager(self, weights: Weights, state: State, setting: Setting) -> Staged:
-        arrays = {key: self._stack(weights[key]) for key in self.types} | state
-        new = self._update(setting, arrays)
+    def _fused(
+        self, program: Program, prepared: Prepared, weights: Weights, _: Inputs, state: State
+    ) -> Staged:
+        if not self.like.gathered:
+            return program.stage(prepared, self._grid, state)
+        stacks = {key: gather(self.members, weights[key]).contiguous() for key in self.types}
+        staged = program.stage(prepared, self._grid, stacks | state)
+        written = {key: stacks[key] for key in _WRITTEN if key in stacks}
+        back = _staged(written, {k: partial(scatter, self.members, weights[k]) for k in written})
+        return joined(staged, back._replace(held_bytes=sum(x.nbytes for x in stacks.values())))
 
-        def write(key: str, x: Tensor) -> None:
-            if key in state:
-                state[key].copy_(x)
-                return
-            sizes = [member.blocks.stop - member.blocks.start for member in self.members]
-            for blocks, part in zip(self._blocks(weights[key]), x.split(sizes), strict=True):
-                _write(blocks, key, part.view(blocks.shape))
+    def _eager(self, weights: Weights, inputs: Inputs, state: State) -> Staged:
+        new = self._update(inputs, {k: gather(self.members, weights[k]) for k in self.types} | state)
 
-        return _staged(arrays, new, write)
+        def add(delta: Tensor) -> None:
+            """Member by member, since two of them may share their memory."""
+            parts = delta.split([member.length for member in self.members])
+            for member, part in zip(self.members, parts, strict=True):
+                param = weights["param"][member.entry]
+                member.write(param, (member.read(param) + part).to(param.dtype))
+
+        write: dict[str, Any] = {key: x.copy_ for key, x in state.items()}
+        write |= {"param": add, "carry": partial(scatter, self.members, weights["carry"])}
+        return _staged(new, write)
+
+    def _compile(self, inputs: Inputs) -> Program:
+        kind: Any = "gathered" if self.like.gathered else "scattered"
+        operands = {key: Operand(kind, dtype) for key, dtype in self.types.items()}
+        shapes = {key: tuple(x.shape) for key, x in self.slots.items()}
+        shape, device = self._stack[:2]
+        return compile_update(inputs, operands, shapes, shape, self.like.work, device)
+
+    @cached_property
+    def _grid(self) -> Grid:
+        places = [(member.origins(), member.view.dims[-1]) for member in self.members]
+        if self.like.gathered:  # no kernel reads these, and zeros keep every tile aligned
+            places = [(0 * origins, 0) for origins, _ in places]
+        height = _kernels.backend_for(self.like.device).tile_height(self._stack.shape[-1])
+        return Grid.matrices(places, self._stack, height)
+
+    def _part(self, members: slice) -> Self:
+        start, stop = (sum(x.length for x in self.members[:i]) for i in (members.start, members.stop))
+        slots = {key: x[start:stop] for key, x in self.slots.items()}
+        return replace(super()._part(members), members=self.members[members], slots=slots)
 
 
-def _refresh_in_parts(
-    rule: Preconditioner, state: State, c: Scalars, shape: Shape
-) -> tuple[State, Tensor]:
-    """On a CPU, a decomposition hardly gains from threads, so each takes some of the blocks."""
-    refresh = partial(phases.refresh, xp, rule)
-    count = threads.spare() if all(x.is_cpu for x in state.values()) else 1
-    if count == 1 or shape[0] <= max(count // 2, 1) or math.prod(shape) < _WORTH_THREADS:
-        return refresh(state, c)
-    pieces = [x.tensor_split(min(count, shape[0])) for x in state.values()]
-    parts = [dict(zip(state, part, strict=True)) for part in zip(*pieces, strict=True)]
-    news, failed = zip(*threads.each([partial(refresh, x, c) for x in parts]), strict=True)
-    return {key: torch.cat([new[key] for new in news]) for key in news[0]}, torch.cat(failed)
+def joined(*parts: Staged) -> Staged:
+    return Staged(lambda: [part.commit() for part in parts], sum(x.held_bytes for x in parts))
 
 
-def _write(old: Tensor, key: str, new: Tensor) -> None:
-    (old.add_ if key == "param" else old.copy_)(new)
-
-
-def _staged(old: State, new: State, write: Callable[[str, Tensor], object]) -> Staged:
-    # A new value may be an old array itself, which an earlier write would change under it.
-    aliases = {id(x) for x in old.values()}
-    new = {key: x.clone() if id(x) in aliases else x for key, x in new.items()}
+def _staged(new: State, write: Mapping[str, Callable[[Tensor], object]]) -> Staged:
     held = sum(x.nbytes for x in new.values())
-    return Staged(lambda: [write(*pair) for pair in new.items()], held)
+    return Staged(lambda: [write[key](x) for key, x in new.items()], held)
+
+
+def _any(flag: Any) -> bool:
+    return bool(flag.any() if type(flag) is np.ndarray else flag)

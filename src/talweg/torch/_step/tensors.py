@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from talweg.torch._internals import quick_check
-from talweg.torch._kernels.kernel import Scattered
+from talweg.torch._kernels.tables import Words
 
 
 class Signatures:
@@ -20,12 +20,12 @@ class Signatures:
     """
 
     def __init__(self, tensors: Sequence[Tensor]) -> None:
-        self._forms, self._check = list(map(_form, tensors)), quick_check(tensors)
+        self._signatures, self._check = list(map(_signature, tensors)), quick_check(tensors)
 
     def match(self, tensors: Sequence[Tensor]) -> bool:
-        if len(tensors) == len(self._forms) and self._check(*tensors):
+        if len(tensors) == len(self._signatures) and self._check(*tensors):
             return True
-        if list(map(_form, tensors)) != self._forms:
+        if list(map(_signature, tensors)) != self._signatures:
             return False
         self._check = quick_check(tensors)  # it also minds `requires_grad`, and torch's modes
         return True
@@ -44,15 +44,18 @@ class TensorList(list[Any]):
                 self._addresses = [x.data_ptr() if _has_address(x) else 0 for x in self]
         return self._addresses
 
-    def scattered(self, indices: Sequence[int]) -> Scattered:
-        """These entries, in rising order, as a kernel's operand."""
+    def addresses_of(self, indices: Sequence[int]) -> Words:
+        """Of these entries, which are in rising order."""
         found = self.addresses()
-        picked = found if len(indices) == len(found) else [found[index] for index in indices]
-        return Scattered(array("q", picked), self)
+        return array("q", found if len(indices) == len(found) else [found[i] for i in indices])
 
 
 def addresses(tensors: Sequence[Tensor]) -> list[int]:
     return list(map(Tensor.data_ptr, tensors))
+
+
+def storage_sizes(tensors: Sequence[Tensor]) -> list[int]:
+    return list(map(torch.UntypedStorage.nbytes, map(Tensor.untyped_storage, tensors)))
 
 
 def is_plain(x: Tensor) -> bool:
@@ -77,14 +80,14 @@ def is_allocated(x: Tensor) -> bool:
     """False if the storage has been shrunk from under the tensor, as offloading does."""
     if not x.numel() or x.is_meta or not is_plain(x):
         return True
-    return (x.storage_offset() + _span(x)) * x.element_size() <= x.untyped_storage().nbytes()
+    return x.storage_offset() * x.element_size() + extent(x) <= x.untyped_storage().nbytes()
 
 
 def overlapping(tensors: Sequence[Tensor]) -> set[int]:
     """The positions of the tensors whose memory reaches into another's."""
     found = [i for i, x in enumerate(tensors) if x.numel() and is_plain(x)]
     starts = np.array([tensors[i].data_ptr() for i in found], np.int64)
-    ends = starts + [_span(tensors[i]) * tensors[i].element_size() for i in found]
+    ends = starts + [extent(tensors[i]) for i in found]
     order = np.argsort(starts)
     clash = np.flatnonzero(starts[order][1:] < np.maximum.accumulate(ends[order])[:-1])
     return {found[i] for i in order[np.concatenate([clash, clash + 1])]}
@@ -94,11 +97,13 @@ def _has_address(x: Tensor | None) -> bool:
     return x is not None and is_plain(x)
 
 
-def _form(x: Tensor) -> object:
+def _signature(x: Tensor) -> object:
     return x.layout == torch.strided and (type(x), x.dtype, x.device, x.shape, x.stride())
 
 
-def _span(x: Tensor) -> int:
+def extent(x: Tensor) -> int:
+    """The bytes from a tensor's first element to the end of its last."""
     if x.is_contiguous():
-        return x.numel()
-    return 1 + sum((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True))
+        return x.nbytes
+    last = sum((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True))
+    return (last + 1) * x.element_size()

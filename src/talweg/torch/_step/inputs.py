@@ -1,0 +1,139 @@
+"""The numbers of a step, for parameters that may differ in their counts and in their groups.
+
+A count is data. Where the members of a job differ, the rule's `scalars` is called once, on arrays,
+and a kernel reads each tensor's numbers from a table.
+"""
+
+from collections.abc import Callable, Hashable, Sequence
+from numbers import Real
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from talweg._config import hints
+from talweg.engine import phases
+from talweg.engine.phases import Verdict
+from talweg.engine.routing import Route
+from talweg.ops import host
+from talweg.recipe import Recipe
+from talweg.rules.base import Rule, Scalars, is_zero
+from talweg.schedules import Schedule
+from talweg.torch._kernels.trace import Trace
+
+Rules = Callable[[Route], Rule]
+"""The rule of each route, with the settings that are now in force."""
+
+_FLAGS = (bool, np.bool_, str)
+
+
+class Inputs(NamedTuple):
+    """Everything that an update takes besides the arrays.
+
+    If it `varies`, any number may be an array with one value for each member of the job.
+    `observed` skips `Rule.observe`.
+    """
+
+    rule: Rule
+    c: Scalars
+    verdict: Verdict
+    varies: bool = False
+    observed: bool = False
+
+    def form(self) -> tuple[Any, ...]:
+        """Two inputs of one rule with the same form are served by the same program."""
+        values = (self.observed, *vars(self.c).values(), *self.verdict)
+        return tuple([x if isinstance(x, _FLAGS) else type(x) for x in values])
+
+    def number(self, path: Any) -> Any:
+        """The value of an input that `traced` made."""
+        value = getattr(self[path[0]], path[1])
+        return value[path[2]] if path[2:] else value
+
+    def traced(self, trace: Trace) -> "Inputs":
+        """These inputs, with an input of the trace in place of each number."""
+
+        def swap(value: Any, *path: Hashable) -> Any:
+            if isinstance(value, torch.Tensor):
+                return trace.input(path, (), value.dtype == torch.bool)
+            if isinstance(value, np.ndarray):
+                return trace.input(path, None, value.dtype == bool)
+            if isinstance(value, tuple):
+                return tuple(swap(x, *path, i) for i, x in enumerate(value))
+            if isinstance(value, _FLAGS) or not isinstance(value, Real):
+                return bool(value) if isinstance(value, np.bool_) else value
+            return trace.input(path, None)
+
+        floats = {k: x for k, x in vars(self.rule).items() if isinstance(x, float | tuple | np.ndarray)}
+        tables = enumerate((floats, vars(self.c), self.verdict._asdict()))
+        rule, c, verdict = (
+            {k: swap(x, part, k) for k, x in table.items()} for part, table in tables
+        )
+        parts = self.rule.with_settings(**rule), Scalars(**c), Verdict(**verdict)
+        return Inputs(*parts, self.varies, self.observed)
+
+
+class StepInputs:
+    """Makes the inputs of each job in one step. `counts` has those of all entries."""
+
+    def __init__(
+        self, recipe: Recipe, rules: Rules, step: int, counts: list[int], verdict: Verdict
+    ) -> None:
+        self._recipe, self._rules, self._step, self._verdict = recipe, rules, step, verdict
+        self.counts = counts
+        self._all_equal = not counts or counts.count(counts[0]) == len(counts)
+        self._known: dict[object, Inputs] = {}
+
+    def of(self, indices: Sequence[int], routes: Sequence[Route], device: torch.device) -> Inputs | None:
+        """For these entries, given the route of each or one for all.
+
+        None if they differ, and the rule's `scalars` cannot take arrays.
+        """
+        counts = [self.counts[i] for i in (indices[:1] if self._all_equal else indices)]
+        same_count = counts.count(counts[0]) == len(counts)
+        if same_count and len(routes) == 1:
+            if (key := (routes[0], counts[0], device)) not in self._known:
+                rule = self._rules(routes[0])
+                c = phases.scalars(host, rule, self._rate(rule), counts[0])
+                self._known[key] = Inputs(rule, c, self._verdict_on(device))
+            return self._known[key]
+        rules = list(map(self._rules, routes))
+        rule = rules[0].with_settings(**_stacked_settings(rules))
+        scheduled = isinstance(rule.lr, Schedule)
+        rate = _stacked(list(map(self._rate, rules))) if scheduled else self._rate(rule)
+        try:
+            c = phases.scalars(host, rule, rate, counts[0] if same_count else np.array(counts))
+        except (TypeError, ValueError):  # it branches on a number, or hands one to `math`
+            return None
+        return Inputs(rule, c, self._verdict_on(device), varies=True)
+
+    def _rate(self, rule: Rule) -> Any:
+        rate = self._recipe.rate(host, rule, self._step)
+        return rate if type(rate) is np.ndarray and rate.ndim else float(rate)
+
+    def _verdict_on(self, device: torch.device) -> Verdict:
+        return Verdict(*[x.to(device) if type(x) is torch.Tensor else x for x in self._verdict])
+
+
+def structure(rule: Rule) -> Hashable:
+    """Rules of one structure differ only in numbers, and so share their kernels."""
+    settings = (_without_numbers(getattr(rule, key)) for key in hints(type(rule)) if key != "lr")
+    return type(rule), isinstance(rule.lr, Schedule), *settings
+
+
+def _without_numbers(setting: Any) -> Hashable:
+    if isinstance(setting, tuple):
+        return tuple(map(_without_numbers, setting))
+    return is_zero(setting) if isinstance(setting, float) else setting
+
+
+def _stacked_settings(rules: Sequence[Rule]) -> dict[str, Any]:
+    return {key: _stacked([getattr(x, key) for x in rules]) for key in hints(type(rules[0]))}
+
+
+def _stacked(values: list[Any]) -> Any:
+    """The common value, or else an array of the numbers."""
+    if isinstance(values[0], tuple):
+        return tuple(_stacked(list(part)) for part in zip(*values, strict=True))
+    differ = isinstance(values[0], float) and values.count(values[0]) < len(values)
+    return np.array(values) if differ else values[0]
