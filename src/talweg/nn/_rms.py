@@ -40,7 +40,7 @@ def rms(tree: Any) -> Array:
 
 def _leaves(tree: Any) -> Iterator[Array]:
     """The arrays in mappings, in other iterables and in JAX's pytrees, passing over None."""
-    if hasattr(tree, "shape") or isinstance(tree, int | float):
+    if hasattr(tree, "shape") or isinstance(tree, (int, float)):
         yield backend(framework_of(tree)).dense(tree)
     elif tree is not None:
         for child in _children(tree):
@@ -50,7 +50,7 @@ def _leaves(tree: Any) -> Iterator[Array]:
 def _children(tree: Any) -> Iterable[Any]:
     if isinstance(tree, Mapping):
         return tree.values()
-    if isinstance(tree, list | tuple):
+    if isinstance(tree, (list, tuple)):
         return tree
     jax = sys.modules.get("jax")
     if jax and not jax.tree_util.all_leaves([tree]):

@@ -67,7 +67,7 @@ def sample(
 
 def _owner(generator: Any) -> str:
     """TensorFlow alone takes a plain pair of integers for a generator."""
-    pair = isinstance(generator, list | tuple) and len(generator) == 2
+    pair = isinstance(generator, (list, tuple)) and len(generator) == 2
     return "tensorflow" if pair else framework_of(generator)
 
 
@@ -85,6 +85,6 @@ def _noise(u: Array, temperature: Array, low: float, high: float) -> Array:
     limits = np.finfo(dtype)
     u = low + (high - low) * u
     u = xp.minimum(xp.maximum(u, float(limits.tiny)), 1 - float(limits.epsneg))
-    if not isinstance(temperature, int | float):
+    if not isinstance(temperature, (int, float)):
         temperature = xp.astype(temperature, dtype)
     return -temperature * xp.log(-xp.log(u))

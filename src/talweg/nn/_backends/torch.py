@@ -47,7 +47,7 @@ def dtype_name(dtype: Any) -> str:
 
 
 def uniform(generator: Any, shape: Sequence[Array], dtype: str, like: Array = None) -> Array:
-    if not isinstance(generator, torch.Generator | None):
+    if generator is not None and not isinstance(generator, torch.Generator):
         raise TypeError(f"the generator must be a torch.Generator, got {generator!r}")
     device = (like if generator is None else generator).device
     u = torch.rand(tuple(shape), generator=generator, dtype=getattr(torch, dtype), device=device)
