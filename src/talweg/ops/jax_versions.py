@@ -1,13 +1,10 @@
-"""What differs between the releases of JAX that talweg supports.
+"""What differs between the releases of JAX that talweg supports."""
 
-Each difference is found by looking for the name, and the comment says when the name changed.
-"""
-
-import inspect
 from collections.abc import Hashable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
 from talweg.ops.base import Array
 
@@ -51,6 +48,13 @@ def to_varying(x: Array, axes: tuple[str, ...]) -> Array:
 
 def all_gather_invariant(tree: Any, axis_name: Hashable) -> Any:
     """The replicas' arrays joined along their first axis, and typed as equal on all replicas."""
-    if "to" in inspect.signature(jax.lax.all_gather).parameters:  # from JAX 0.8.2
+    if jax.__version_info__ >= (0, 10):
         return jax.lax.all_gather(tree, axis_name, tiled=True, to="invarying")
-    return jax.lax.all_gather_invariant(tree, axis_name, tiled=True)
+
+    def join(x: Array) -> Array:
+        """A sum is typed as equal everywhere, and is exact where all other replicas add zeros."""
+        mine = jnp.arange(jax.lax.axis_size(axis_name)) == jax.lax.axis_index(axis_name)
+        placed = jnp.where(mine.reshape(-1, *[1] * x.ndim), x, jnp.zeros_like(x))
+        return jnp.concat(list(jax.lax.psum(placed, axis_name).astype(x.dtype)))
+
+    return jax.tree.map(join, tree)
