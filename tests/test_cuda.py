@@ -96,7 +96,9 @@ def test_kernels_match_over_several_tiles_of_several_blocks(rule):
 
 @pytest.mark.parametrize("rounds", [None, 3])
 def test_muon_in_half_is_fused_and_near_float64(rounds):
-    start, grads = problem({"square": (16, 16), "wide": (8, 40), "tall": (40, 8)}, steps=2)
+    short, long = (8, 40) if INTERPRETED else (512, 8192)
+    shapes = {"square": (2 * short, 2 * short), "wide": (short, long), "tall": (long, short)}
+    start, grads = problem(shapes, steps=2)
     rule = tw.Muon(0.1, rounds=rounds, precision="half" if INTERPRETED else "auto")
     params = {k: torch.tensor(x, device=DEVICE).float().requires_grad_() for k, x in start.items()}
     optimizer = tw.torch.Optimizer(params.items(), rule)
@@ -193,7 +195,8 @@ def test_a_broken_triton_costs_speed_and_says_why(monkeypatch):
 
 @needs_card
 @pytest.mark.parametrize("rule", [tw.AdamW(), tw.Muon(), tw.Shampoo(root="minimax")])
-def test_a_step_never_waits_for_the_card(rule):
+def test_a_step_reads_nothing_back_from_the_card(rule):
+    """It does wait for the event that ends the step before it, which this mode allows."""
     params, scaler = on_device((64, 64)), torch.amp.GradScaler()
     optimizer = tw.torch.Optimizer(params, tw.Recipe(rule, clip=tw.Clip()))
     set_grads(params, 0)
@@ -223,11 +226,19 @@ def test_a_step_in_a_cuda_graph_raises():
     assert optimizer.stats()["step"] == 2
 
 
-@needs_card
-@pytest.mark.parametrize("root", ["eigh", "svd", "newton", "minimax"])
-def test_roots_converge_under_real_tf32_and_survive_a_nan(root, monkeypatch):
-    monkeypatch.setattr(torch.backends.cuda.matmul, "allow_tf32", True)
-    (weight,), spectrum = on_device((128, 128)), torch.arange(1, 129.0, device=DEVICE) ** -0.7
+@pytest.fixture
+def tf32():
+    torch.backends.cuda.matmul.allow_tf32 = True
+    yield
+    torch.backends.cuda.matmul.allow_tf32 = False
+
+
+@pytest.mark.parametrize(
+    "root", ["minimax"] if INTERPRETED else ["eigh", "svd", "newton", "minimax"]
+)
+def test_roots_converge_under_tf32_and_survive_a_nan(root, tf32):
+    side = 8 if INTERPRETED else 128
+    (weight,), spectrum = on_device((side, side)), (torch.arange(side, device=DEVICE) + 1.0) ** -0.7
     rule = tw.Shampoo(root=root, refresh_every=2)
     optimizer = tw.torch.Optimizer([weight], tw.Recipe(rule, skip_nonfinite=True))
     for step in range(12):
@@ -238,24 +249,30 @@ def test_roots_converge_under_real_tf32_and_survive_a_nan(root, monkeypatch):
     assert weight.isfinite().all() and torch.backends.cuda.matmul.allow_tf32
 
 
-@needs_card
-@pytest.mark.parametrize("name", ["adamw", "muon", "soap"])
-def test_fsdp2_with_cpu_offload_steps_over_nccl(name, tmp_path):
+@pytest.mark.parametrize("name", ["soap"] if INTERPRETED else ["adamw", "muon", "soap"])
+def test_fsdp2_with_cpu_offload_steps_over_nccl(name, tmp_path, monkeypatch):
+    """Without a card, the same steps run over gloo."""
+    from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import CPUOffloadPolicy, fully_shard
 
-    torch.distributed.init_process_group("nccl", f"file://{tmp_path}/store", rank=0, world_size=1)
+    if INTERPRETED and not hasattr(torch.cpu.Stream, "record_event"):
+        pytest.skip("this torch has no FSDP2 on a CPU")
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    backend = "gloo" if INTERPRETED else "nccl"
+    torch.distributed.init_process_group(backend, f"file://{tmp_path}/store", rank=0, world_size=1)
     try:
         results = []
         for offload in (True, False):
             torch.manual_seed(0)
-            model = torch.nn.Linear(8, 8)
+            model = torch.nn.Linear(6, 6)
             if offload:
-                fully_shard(model, offload_policy=CPUOffloadPolicy())
+                policy = CPUOffloadPolicy(pin_memory=not INTERPRETED)
+                fully_shard(model, mesh=init_device_mesh(DEVICE, (1,)), offload_policy=policy)
             optimizer = tw.torch.Optimizer(model, full_recipe(RULES[name]))
             for step in range(3):
                 optimizer.zero_grad()
-                x = torch.randn(16, 8, generator=torch.Generator().manual_seed(step))
-                model(x.cuda() if offload else x).square().mean().backward()
+                x = torch.randn(16, 6, generator=torch.Generator().manual_seed(step))
+                model(x.to(DEVICE) if offload else x).square().mean().backward()
                 optimizer.step()
             state = [model.weight.detach(), optimizer.state_dict()["state"][0]["m"]]
             results.append([x.to_local() if hasattr(x, "to_local") else x for x in state])

@@ -13,8 +13,8 @@ def test_weights_gradients_and_scale_follow_torchs_fused_adamw():
         tw.torch.Optimizer(models[0], tw.AdamW(0.01)),
         torch.optim.AdamW(models[1].parameters(), 0.01, fused=True),
     ]
-    scalers, calls = [torch.amp.GradScaler("cpu", growth_interval=2) for _ in models], []
-    optimizers[0].register_step_pre_hook(lambda x, *_: calls.append(float(x.found_inf)))
+    scalers = [torch.amp.GradScaler("cpu", growth_interval=2) for _ in models]
+    assert optimizers[0]._step_supports_amp_scaling
     for step in range(5):
         for model, optimizer, scaler in zip(models, optimizers, scalers, strict=True):
             optimizer.zero_grad()
@@ -24,20 +24,52 @@ def test_weights_gradients_and_scale_follow_torchs_fused_adamw():
         if step != 2:
             torch.testing.assert_close(*([x.grad for x in m.parameters()] for m in models))
     torch.testing.assert_close(*(model.state_dict() for model in models))
-    assert calls == [0, 0, 1, 0, 0]
     assert scalers[0].get_scale() == scalers[1].get_scale()
     assert (optimizers[0].stats()["step"], optimizers[0].stats()["skipped"]) == (4, 0)
 
 
-def test_float16_gradients_are_unscaled_in_float32():
-    weight, scaler = (
-        torch.zeros(4, dtype=torch.float16, requires_grad=True),
-        torch.amp.GradScaler("cpu"),
-    )
-    optimizer = tw.torch.Optimizer([weight], tw.SGD(2.0**28))
-    scaler.scale(weight.float().sum() * 2.0**-30).backward()
-    scaler.step(optimizer)
-    assert weight.tolist() == [-0.25] * 4
+@pytest.mark.parametrize("clip", [None, tw.Clip(0.5)])
+@pytest.mark.parametrize("scale", [2.0**70, 2.0**127])
+def test_the_scales_that_a_run_without_float16_grows_to_change_nothing(scale, clip):
+    weight, scaler = torch.zeros(1, requires_grad=True), torch.amp.GradScaler("cpu", scale)
+    scaler.scale(weight.sum()).backward()
+    scaler.step(tw.torch.Optimizer([weight], tw.Recipe(tw.SGD(1.0), clip=clip)))
+    assert weight.item() == (-0.5 if clip else -1.0)
+
+
+def test_float16_gradients_are_refused_by_the_scaler_and_not_flushed_to_zero():
+    weight = torch.zeros(4, dtype=torch.float16, requires_grad=True)
+    (scaler := torch.amp.GradScaler("cpu")).scale(weight.float().sum() * 2.0**-30).backward()
+    with pytest.raises(ValueError, match="unscale FP16"):
+        scaler.step(tw.torch.Optimizer([weight], tw.SGD()))
+
+
+def test_hooks_and_subclasses_see_unscaled_gradients_and_no_skipped_step():
+    def look(optimizer, *_):
+        seen.append(optimizer.param_groups[0]["params"][0].grad.item())
+
+    class Subclass(tw.torch.Optimizer):
+        def step(self, closure=None):
+            look(self)
+            super().step()
+
+    weight, seen = torch.zeros(1, requires_grad=True), []
+    (hooked := tw.torch.Optimizer([weight], tw.SGD(1.0))).register_step_pre_hook(look)
+    for optimizer in (hooked, Subclass([weight], tw.SGD(1.0))):
+        scaler = torch.amp.GradScaler("cpu")
+        for slope in (3.0, torch.inf):
+            weight.grad = scaler.scale(torch.tensor([slope]))
+            scaler.step(optimizer)
+            scaler.update()
+    assert (seen, weight.item()) == ([3.0, 3.0], -6.0)
+
+
+def test_a_scaler_of_ones_own_works_on_fabrics_wrapper():
+    fabric = pytest.importorskip("lightning").Fabric(accelerator="cpu")
+    weight, scaler = torch.zeros(1, requires_grad=True), torch.amp.GradScaler("cpu")
+    scaler.scale(weight.sum()).backward()
+    scaler.step(fabric.setup_optimizers(tw.torch.Optimizer([weight], tw.SGD(1.0))))
+    assert weight.item() == -1.0
 
 
 @pytest.mark.parametrize("lazy", [False, True])

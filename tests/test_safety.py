@@ -66,6 +66,7 @@ def test_kahan_keeps_a_thousand_small_updates(kahan, moved, dtype, fused):
     assert torch.equal(torch.get_rng_state(), generator)
 
 
+@pytest.mark.skipif(not hasattr(torch.Tensor, "grad_dtype"), reason="this torch cannot have them")
 def test_float32_gradients_serve_bfloat16_weights():
     (weights,) = leaves((8,), dtype=torch.bfloat16)
     weights.grad_dtype = torch.float32

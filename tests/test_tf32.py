@@ -88,6 +88,12 @@ def test_an_inherited_setting_stays_inherited():
     assert not tf32_is_on()
 
 
+def test_float16_is_summed_in_float32_and_cublas_then_gets_its_leave_back():
+    with full_precision():
+        assert not CUDA.allow_fp16_reduced_precision_reduction
+    assert CUDA.allow_fp16_reduced_precision_reduction
+
+
 def test_a_thread_that_finishes_first_leaves_the_other_its_precision():
     SWITCHES["high"]()
     first, second = full_precision(), full_precision()

@@ -181,7 +181,10 @@ def test_a_run_switches_from_torchs_adam(name, fused):
     models[1].load_state_dict(models[0].state_dict())
     saved = through_a_file(theirs.state_dict())
 
-    for other in (tw.QHAdam(), tw.AdamW() if name == "Adam" else tw.Adam()):
+    others = [tw.QHAdam()]
+    if "decoupled_weight_decay" in saved["param_groups"][0]:  # torch 2.6 does not say which it was
+        others.append(tw.AdamW() if name == "Adam" else tw.Adam())
+    for other in others:
         with pytest.raises(ValueError, match=r"embedding\.weight: its rule was"):
             Optimizer(models[1], other).load_state_dict(saved)
     ours = Optimizer(models[1], getattr(tw, name)())

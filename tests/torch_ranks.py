@@ -36,6 +36,13 @@ from talweg.torch import team
 Optimizer, train_step = tw.torch.Optimizer, tw.torch.train_step
 RAMP = tw.schedules.SparsityRamp(final=0.6, begin=1, end=5)
 
+for method in (
+    "record_event",
+    "wait_event",
+):  # torch 2.6's FSDP2 needs them, and its CPU lacks them
+    if not hasattr(torch.cpu.Stream, method):
+        setattr(torch.cpu.Stream, method, lambda *_: None)
+
 
 def network():
     """Weights of 5×8 and 1×8 leave some ranks' shards short or empty."""

@@ -1,6 +1,7 @@
 """Checks one framework in this process: `python -m talweg.doctor.worker FRAMEWORK SECONDS`."""
 
 import faulthandler
+import itertools
 import sys
 import time
 import traceback
@@ -9,7 +10,6 @@ from talweg.doctor.frameworks import FRAMEWORKS, Framework
 from talweg.doctor.problem import RECIPES, Problem
 from talweg.doctor.processes import REPORTED_FAILURE
 from talweg.recipe import Recipe
-from talweg.rules.base import Preconditioner
 
 
 def check_framework(name: str, seconds: float) -> bool:
@@ -23,15 +23,14 @@ def check_framework(name: str, seconds: float) -> bool:
     devices, passed = framework.devices(), True
     for device, description in devices.items():
         print(f"{device}: {description}")
-    for title, recipe in RECIPES.items():
-        for device in devices:
-            # Written first, so that the report shows which check a crash or a hang was in.
-            print(f"{title:<15}{device:<8}", end=" ")
-            # A solver is slow to compile, and a machine with many cards has not hung.
-            if isinstance(recipe.rule, Preconditioner) and time.monotonic() > late:
-                print("not checked: too little time was left; raise --time-limit")
-            else:
-                passed &= check_recipe(framework, recipe, device)
+    # The CPU is listed first and checked last, since a user with a card trains there.
+    for index, (device, title) in enumerate(itertools.product(reversed(devices), RECIPES)):
+        # Written first, so that the report shows which check a crash or a hang was in.
+        print(f"{title:<15}{device:<8}", end=" ")
+        if index and time.monotonic() > late:  # a busy machine, or one with many cards
+            print("not checked: too little time was left; raise --time-limit")
+        else:
+            passed &= check_recipe(framework, RECIPES[title], device)
     return passed
 
 

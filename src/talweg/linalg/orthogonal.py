@@ -35,11 +35,9 @@ def orthogonalise(
     if half and stretch:
         x, floor = x * _HALF_HEADROOM, _HALF_FLOOR * _HALF_HEADROOM**2
         leg = 2  # the fitted rounds that go with a stretch are steeper, and magnify errors more
-    if half:
-        result = _iterate(xp, xp.astype(x, "float16"), rounds, leg, floor if stretch else None)
-        return xp.astype(result, dtype)
+    x = xp.astype(x, "float16") if half else x
     with xp.full_precision() as exact:
-        return _iterate(exact, x, rounds, leg, floor if stretch else None)
+        return xp.astype(_iterate(exact, x, rounds, leg, floor if stretch else None), dtype)
 
 
 def _iterate(xp: Ops, x: Array, rounds: Sequence[Round], leg: int, floor: float | None) -> Array:

@@ -177,7 +177,7 @@ class Ops:
     # Matrices. A decomposition that does not converge returns NaN in place of raising.
 
     def full_precision(self) -> AbstractContextManager["Ops"]:
-        """Gives a namespace whose float32 products are not rounded to TF32, whatever is allowed."""
+        """Gives a namespace whose products use no TF32 and no float16 sums, whatever is allowed."""
         return nullcontext(self)
 
     def matmul(self, a: Array, b: Array) -> Array:

@@ -157,5 +157,10 @@ class _FullPrecisionOps(TensorFlowOps):
             return tf.matmul(a, b)
         return tf.cast(tf.matmul(tf.cast(a, tf.float64), tf.cast(b, tf.float64)), tf.float32)
 
+    def wide_matmul(self, a: Array, b: Array) -> Array:
+        if a.dtype == tf.float16:  # TF32 holds all of its digits
+            return tf.matmul(self.widen(a), self.widen(b))
+        return self.matmul(a, b)
+
 
 xp = TensorFlowOps()

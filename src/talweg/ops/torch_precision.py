@@ -1,13 +1,13 @@
-"""Turns off, for a while, torch's global permission to round the factors of float32 products.
+"""Turns off, for a while, torch's global permission to round inside matrix products.
 
-That permission has two sets of switches: `set_float32_matmul_precision`, and from torch 2.9 on an
+For float32 it has two sets of switches: `set_float32_matmul_precision`, and from torch 2.9 on an
 `fp32_precision` for each backend. torch raises when it reads two that disagree, so both are set,
 and both are put back.
 """
 
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 
 import torch
 
@@ -20,16 +20,17 @@ _BACKENDS = [
 # The switches belong to the process, so the first thread in sets them and the last out restores.
 _lock = threading.Lock()
 _users = 0
-_restore: Callable[[], None]
+_undo = ExitStack()
 
 
 @contextmanager
 def full_precision() -> Iterator[None]:
-    """Within this, float32 products use neither TF32 nor bfloat16."""
-    global _users, _restore
+    """Within this, float32 products use neither TF32 nor bfloat16, and float16 sums in float32."""
+    global _users
     with _lock:
         if not _users:
-            _restore = _switch_off()
+            _widen_float16_sums()
+            _switch_tf32_off()
         _users += 1
     try:
         yield
@@ -37,24 +38,30 @@ def full_precision() -> Iterator[None]:
         with _lock:
             _users -= 1
             if not _users:
-                _restore()
+                _undo.close()
 
 
-def _switch_off() -> Callable[[], None]:
-    """Ask for full precision, and return the function that undoes it."""
+def _widen_float16_sums() -> None:
+    switches = torch.backends.cuda.matmul
+    for name in ("allow_fp16_reduced_precision_reduction", "allow_fp16_accumulation"):
+        if getattr(switches, name, False):
+            setattr(switches, name, False)
+            _undo.callback(setattr, switches, name, True)
+
+
+def _switch_tf32_off() -> None:
     by_backend = [backend.fp32_precision for backend in _BACKENDS]
     if set(by_backend or [torch.get_float32_matmul_precision()]) <= {"none", "ieee", "highest"}:
-        return lambda: None
+        return
     for backend in _BACKENDS:
         backend.fp32_precision = "ieee"
     overall = torch.get_float32_matmul_precision()  # only now is it sure not to raise
     torch.set_float32_matmul_precision("highest")
 
+    @_undo.callback
     def restore() -> None:
         torch.set_float32_matmul_precision(overall)
         for backend, value in zip(_BACKENDS, by_backend, strict=True):
             backend.fp32_precision = "none"  # a value that was inherited goes on being inherited
             if backend.fp32_precision != value:
                 backend.fp32_precision = value
-
-    return restore

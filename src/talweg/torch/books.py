@@ -38,7 +38,7 @@ class Books:
         norm: Tensor | float | None,
         refreshes: Tensor | float,
         failures: Tensor | float,
-        overflowed: Tensor | bool,
+        overflowed: Tensor | None,
     ) -> None:
         """Book a step of the entries that are `present`.
 

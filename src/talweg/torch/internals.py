@@ -38,12 +38,17 @@ def quick_check(tensors: Sequence[Tensor]) -> Callable[..., bool]:
 
 def is_watched(optimizer: torch.optim.Optimizer) -> bool:
     """Whether a hook or the profiler may be listening to the optimiser's steps."""
+    return has_hooks(optimizer) or not _profiler_enabled or _profiler_enabled()
+
+
+def has_hooks(optimizer: torch.optim.Optimizer) -> bool:
+    """Whether any step hook may be registered, on this optimiser or on all."""
     tables = (
         getattr(optimizer, "_optimizer_step_pre_hooks", None),
         getattr(optimizer, "_optimizer_step_post_hooks", None),
         *_global_hooks,
     )
-    return any(tables) or None in tables or not _profiler_enabled or _profiler_enabled()
+    return any(tables) or None in tables
 
 
 def multiply_in_place(tensors: Sequence[Tensor], factor: Tensor) -> None:

@@ -7,37 +7,28 @@ ignored, the scaler unscales and decides by itself, which gives the same numbers
 
 import inspect
 from collections import defaultdict
-from collections.abc import Iterable
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor
 
 from talweg.ops.torch import xp
-from talweg.torch import internals, kernels, shards
+from talweg.torch import internals, shards
 
 # Lightning refuses to clip for an optimiser that takes the scale, and Accelerate would no longer
 # see that a step was skipped, and would advance its scheduler.
 _RELY_ON_THE_SCALER = ("accelerate", "lightning", "lightning_fabric", "pytorch_lightning")
 
 
-class Scaling(NamedTuple):
-    """The `inverse` of the gradients' scale, if they have one, and whether they `overflowed`."""
+def can_take_the_scale(optimizer: torch.optim.Optimizer) -> bool:
+    """Whether nobody but the step would notice that the scaler has left its work to it.
 
-    inverse: Any = None
-    overflowed: Any = False
-
-    def on(self, device: torch.device) -> "Scaling":
-        """As Python values if the device is the host, and otherwise as tensors on it."""
-        move = Tensor.item if kernels.on_host(device) else lambda x: x.to(device)
-        return Scaling(*(move(x) if isinstance(x, Tensor) else x for x in self))
-
-
-def caller_allows_it() -> bool:
-    """Whether the code that is reading `_step_supports_amp_scaling` works as well if it is true.
-
-    A wrapper that forwards the question would not: the scale would be left on the wrapper.
+    A hook would see scaled gradients, and would run for a skipped step. A wrapper that forwards
+    the question would be left with the scale. float16 cannot hold an unscaled gradient.
     """
+    if internals.has_hooks(optimizer) or any(x.dtype == torch.float16 for x in _grads(optimizer)):
+        return False
     frame = inspect.currentframe()
     for _ in range(4):  # this function, the property, whoever reads it, and their caller
         if frame is None:
@@ -49,27 +40,34 @@ def caller_allows_it() -> bool:
     return True
 
 
-def read(optimizer: torch.optim.Optimizer) -> Scaling | None:
-    """What a scaler has left on the optimiser for this step, if anything."""
-    found, scale = getattr(optimizer, "found_inf", None), getattr(optimizer, "grad_scale", None)
-    if found is None and scale is None:
-        return None
-    inverse = None if scale is None else xp.real(scale).reciprocal().float().reshape(())
-    return Scaling(inverse, found.reshape(()) != 0 if isinstance(found, Tensor) else bool(found))
+@contextmanager
+def unscaled(optimizer: torch.optim.Optimizer) -> Iterator[Tensor]:
+    """Unscale the gradients for a step that a scaler has called, and give whether they overflowed.
+
+    If the step raises, all is put back as the scaler expects it for another try.
+    """
+    found, scale = vars(optimizer)["found_inf"], vars(optimizer).get("grad_scale")
+    if scale is not None:
+        _multiply(optimizer, xp.real(scale).reciprocal().float())
+    try:
+        yield xp.astype(found, "bool").reshape(())
+    except BaseException:
+        if scale is not None:
+            _multiply(optimizer, scale)
+        for name in ("found_inf", "grad_scale"):
+            vars(optimizer).pop(name, None)
+        raise
 
 
-def discard(optimizer: torch.optim.Optimizer) -> None:
-    """After an error the scaler does not clear up, and would multiply the next scale by this."""
-    for name in ("found_inf", "grad_scale"):
-        vars(optimizer).pop(name, None)
-
-
-def unscale(params: Iterable[Tensor], inverse: Tensor) -> None:
-    """Leave the gradients unscaled, as they are after `scaler.step` with any torch optimiser."""
+def _multiply(optimizer: torch.optim.Optimizer, factor: Tensor) -> None:
     alike = defaultdict(list)
-    for param in params:
-        if param.grad is not None:
-            grad = shards.local(param.grad, param.grad)
-            alike[grad.device, grad.dtype, grad.layout].append(grad)
+    for grad in _grads(optimizer):
+        part = shards.local(grad, grad)
+        alike[part.device, part.dtype, part.layout].append(part)
     for (device, _, _), grads in alike.items():
-        internals.multiply_in_place(grads, inverse.to(device))
+        internals.multiply_in_place(grads, factor.reshape(()).to(device))
+
+
+def _grads(optimizer: torch.optim.Optimizer) -> Iterator[Tensor]:
+    params = (param for group in optimizer.param_groups for param in group["params"])
+    return (param.grad for param in params if param.grad is not None)

@@ -83,32 +83,35 @@ class Optimizer(torch.optim.Optimizer):
     step.hooked = True  # type: ignore[attr-defined]  # or torch would wrap it in any case
 
     def _step(self, closure: Callable[[], Any] | None = None) -> Any:
-        try:
-            modes.refuse_graph_capture()
-            loss = None if closure is None else torch.enable_grad()(closure)()
-            with torch.set_grad_enabled(False):
-                self._apply_gradients()
-        except BaseException:
-            loss_scaling.discard(self)
-            raise
+        modes.refuse_graph_capture()
+        loss = None if closure is None else torch.enable_grad()(closure)()
+        with torch.set_grad_enabled(False):
+            if "found_inf" not in vars(self):
+                self._apply_gradients(overflowed=None)
+            else:
+                with loss_scaling.unscaled(self) as overflowed:
+                    self._apply_gradients(overflowed)
         return loss
 
-    def _apply_gradients(self) -> None:
+    def _apply_gradients(self, overflowed: Tensor | None) -> None:
         request, self._request = self._request, None
         if request is None:
             self._check_plain_step()
-        run, scaling = self._prepare(), loss_scaling.read(self)
-        clipped_norm = request.clipped_norm if request else None
+        run, clipped_norm = self._prepare(), request.clipped_norm if request else None
         with modes.without_autocast(run.device_types):
-            norm = run.step(self._books, bool(request), clipped_norm, scaling)
-        if scaling and scaling.inverse is not None:
-            loss_scaling.unscale(run.params, scaling.inverse)
+            norm = run.step(self._books, bool(request), clipped_norm, overflowed)
         if request:
             request.norm = norm
 
     @property
     def _step_supports_amp_scaling(self) -> bool:
-        return loss_scaling.caller_allows_it()
+        """What `GradScaler` asks. A subclass's own `step` would see scaled gradients."""
+        allowed = vars(self).get("_takes_the_scale", type(self).step is Optimizer.step)
+        return allowed and loss_scaling.can_take_the_scale(self)
+
+    @_step_supports_amp_scaling.setter
+    def _step_supports_amp_scaling(self, allowed: bool) -> None:
+        self._takes_the_scale = allowed
 
     _watched_step = torch.compiler.disable(torch.optim.Optimizer.profile_hook_step(_step))
 

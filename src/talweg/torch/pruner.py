@@ -88,7 +88,7 @@ class Pruner:
         self._step, self._masks = int(state_dict["step"]), loaded
 
     def _after_step(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
-        # GradScaler calls fused optimisers, ours too, even when it skips, and leaves this word.
+        # GradScaler calls a fused optimiser even when it skips, and leaves this word for it.
         if not getattr(optimizer, "found_inf", False):
             self._advance()
 

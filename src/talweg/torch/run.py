@@ -9,7 +9,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from talweg.clipping import Clip
 from talweg.engine import phases
 from talweg.engine.phases import Verdict
 from talweg.engine.plan import Entry, Plan
@@ -25,7 +24,6 @@ from talweg.torch.groups import Groups
 from talweg.torch.interrupts import Uninterrupted
 from talweg.torch.jobs import Staged, columns
 from talweg.torch.ledger import Found, Ledger
-from talweg.torch.loss_scaling import Scaling
 from talweg.torch.masking import count_kept, renew_masks
 from talweg.torch.stepper import Settings, Stepper
 from talweg.torch.team import Team
@@ -74,18 +72,21 @@ class Run:
         return self._forms.match(self._locals) and self.ledger.is_shown_in(state)
 
     def step(
-        self, books: Books, measure: bool, clipped_norm: Tensor | None, scaling: Scaling | None
+        self, books: Books, measure: bool, clipped_norm: Tensor | None, overflowed: Any
     ) -> Any:
         """Apply the parameters' gradients, and return their norm if it was measured.
 
-        `clipped_norm` stands in for that of gradients that have been clipped already. `scaling`
-        is that of a `GradScaler`.
+        `clipped_norm` stands in for that of gradients that have been clipped already. `overflowed`
+        is the verdict of a `GradScaler`, as a tensor, or None.
         """
         grads = self._gradients.take(self._local(map(_GRAD, self.params)))
         present, counts, step = self._gradients.present, self.ledger.counts, books.settle().step
         if not present and not self.division:
             return None
-        norm, verdict, overflowed = self._judge(grads, measure, clipped_norm, scaling)
+        norm, verdict = self._judge(grads, measure, clipped_norm)
+        if overflowed is not None:
+            overflowed = overflowed.to(getattr(norm, "device", self._locals[0].device))
+            verdict = _unless(overflowed, verdict)
         book = functools.partial(books.enter, counts, present, self._groups.rate(MAIN, step), norm)
         if verdict.ok is False:
             book(0, 0, overflowed)
@@ -155,13 +156,8 @@ class Run:
                 found[index] = shards.local(found[index], self.params[index])
         return found
 
-    def _judge(
-        self, grads: Column, measure: bool, norm: Any, scaling: Scaling | None
-    ) -> tuple[Any, Verdict, Any]:
-        """The unscaled norm, the verdict, and whether the scaled gradients overflowed.
-
-        They are Python values on the CPU, and tensors on an accelerator.
-        """
+    def _judge(self, grads: Column, measure: bool, norm: Any) -> tuple[Any, Verdict]:
+        """The norm, and the verdict: Python values on the CPU, and tensors on an accelerator."""
         clip, guarded = self._recipe.clip if norm is None else None, self._recipe.guarded
         if norm is None and (clip or guarded or measure):
             shares = self.division.weights if self.division else [1.0] * len(grads)
@@ -169,17 +165,13 @@ class Run:
             if self.division:
                 squares = self.division.total(0.0 if squares is None else squares)[0]
             norm = xp.sqrt(squares)
-        if scaling is None:
-            return *_verdict(norm, clip, guarded), False
-        inverse, overflowed = scaling.on((self._locals[0] if norm is None else norm).device)
-        if inverse is not None and norm is not None:
-            norm = norm * inverse
-        norm, (factor, ok) = _verdict(norm, clip, guarded)
-        if inverse is not None:
-            factor = inverse if factor is None else factor * inverse
-        if isinstance(overflowed, Tensor):
-            ok = ~overflowed if ok is None else ok & ~overflowed
-        return norm, Verdict(factor, False if overflowed is True else ok), overflowed
+        if norm is None:
+            return None, Verdict()
+        if kernels.on_host(norm.device):
+            norm = norm.tolist()
+            skip = guarded and not math.isfinite(norm)
+            return norm, Verdict(clip and float(clip.factor(host, norm)), False if skip else None)
+        return norm, Verdict(clip and clip.factor(xp, norm), norm.isfinite() if guarded else None)
 
     def _settings(self, step: int, verdict: Verdict) -> Settings:
         known: dict[object, Setting] = {}
@@ -205,15 +197,11 @@ class Run:
         return len(failures), failed
 
 
-def _verdict(norm: Any, clip: Clip | None, guarded: bool) -> tuple[Any, Verdict]:
-    """What clipping and the guard make of a norm, which comes back as a float from the host."""
-    if norm is None:
-        return None, Verdict()
-    if kernels.on_host(norm.device):
-        norm = norm.tolist()
-        skip = guarded and not math.isfinite(norm)
-        return norm, Verdict(clip and float(clip.factor(host, norm)), False if skip else None)
-    return norm, Verdict(clip and clip.factor(xp, norm), norm.isfinite() if guarded else None)
+def _unless(overflowed: Tensor, verdict: Verdict) -> Verdict:
+    """The verdict, which also skips the step if its gradients overflowed."""
+    if verdict.ok is False or kernels.on_host(overflowed.device):
+        return verdict._replace(ok=False) if overflowed else verdict
+    return verdict._replace(ok=~overflowed if verdict.ok is None else verdict.ok & ~overflowed)
 
 
 def _hold(parts: Iterator[Staged]) -> tuple[list[Staged], list[Tensor]]:
