@@ -1,15 +1,23 @@
-"""Refuses a preconditioner that cannot fit, before any of it is allocated."""
+"""How much memory a step works in, and the refusal of a preconditioner that cannot fit."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
+from talweg.engine.buckets import stack_bytes
 from talweg.engine.plan import Entry
 from talweg.engine.report import format_bytes
+from talweg.pruning import Prune
+from talweg.rules.base import MatrixRule
 
 _CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
-_WORKSPACE = 4  # a solver's copies of the largest matrix
+_BUCKET_BYTES = {
+    False: 2**24,
+    True: 2**28,
+}  # on a CPU, and on an accelerator, which needs more work
+_TEMPORARIES = 3  # the most that a bucket's update or refresh allocates, in units of its size
+_RANKING = 4  # the same for choosing a weight's mask
 
 
 class TooLarge(MemoryError, ValueError):
@@ -27,14 +35,40 @@ def host_memory() -> float:
     return min(limits)
 
 
-def check_fits(entries: Iterable[Entry], capacity: float) -> None:
+def bucket_limit(entries: Sequence[Entry], accelerated: bool) -> int:
+    """The bytes of a bucket. Beside large matrices, larger ones cost little and batch more."""
+    largest = max((entry.weight_bytes for entry in entries if entry.view), default=0)
+    return max(_BUCKET_BYTES[accelerated], 3 * largest)
+
+
+def workspace_bytes(
+    entries: Sequence[Entry], limit: int, prune: Prune | None = None, pruned: Sequence[Entry] = ()
+) -> int:
+    """The temporaries of a step on these entries in buckets of `limit` bytes, or of its pruning."""
+    stacks = [
+        (stack_bytes(entry, stack), shape[0])
+        for entry in entries
+        if isinstance(entry.rule, MatrixRule)
+        for stack, shape in enumerate(entry.stacks)
+    ]
+    largest_block = max((size // blocks for size, blocks in stacks), default=0)
+    bucket = min(sum(size for size, _ in stacks), max(limit, largest_block))
+    pruned = [entry for entry in pruned if entry.pruned]
+    ranking = _RANKING * max((entry.weight_bytes for entry in pruned), default=0)
+    if prune and prune.scope == "global":  # all the new masks exist at once
+        ranking += sum(entry.parameter.layout.size for entry in pruned)
+    return max(_TEMPORARIES * bucket, ranking)
+
+
+def check_fits(entries: Sequence[Entry], capacity: float, workspace: int | None = None) -> None:
     """Raise if the preconditioners among these entries need more than `capacity` bytes."""
     entries = [entry for entry in entries if entry.preconditioned]
     if not entries:
         return
-    largest = [max(spec.nbytes for spec in entry.state.values()) for entry in entries]
-    worst = entries[largest.index(max(largest))]
-    needed = sum(entry.state_bytes for entry in entries) + _WORKSPACE * max(largest)
+    if workspace is None:
+        workspace = workspace_bytes(entries, bucket_limit(entries, accelerated=False))
+    worst = max(entries, key=lambda entry: max(spec.nbytes for spec in entry.state.values()))
+    needed = sum(entry.state_bytes for entry in entries) + workspace
     if needed > capacity and worst.view:
         raise TooLarge(
             f"{type(worst.rule).__name__} would need {format_bytes(needed)} of memory, and there "

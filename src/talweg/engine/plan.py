@@ -1,9 +1,8 @@
-"""The plan of a run: each parameter's rule and view, and the buckets that hold their state."""
+"""The plan of a run: each parameter's rule and view, and its state."""
 
-from collections.abc import Hashable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
 
 from talweg.engine.parameters import Parameter
 from talweg.engine.routing import Route, check_routes, route, select_pruned
@@ -11,7 +10,7 @@ from talweg.engine.state import ArraySpec, parameter_state
 from talweg.layout import Shape, View
 from talweg.ops import work_dtype
 from talweg.recipe import Recipe
-from talweg.rules.base import MatrixRule, Preconditioner, Rule, Slot
+from talweg.rules.base import Preconditioner, Rule, Slot
 
 _DTYPES = ("float64", "float32", "bfloat16", "float16")
 
@@ -79,46 +78,21 @@ class Entry:
         return {x.slot: key for key, x in self.state.items() if x.slot and x.stack == stack}
 
     @property
+    def weight_bytes(self) -> int:
+        """Of the parameter in the working type."""
+        return (8 if self.dtype == "float64" else 4) * self.parameter.layout.size
+
+    @property
     def state_bytes(self) -> int:
         return sum(spec.nbytes for spec in self.state.values())
 
 
-class Member(NamedTuple):
-    """One stack of one entry, and the blocks of a bucket that it takes."""
-
-    entry: int
-    stack: int
-    blocks: slice
-
-
-@dataclass
-class Bucket:
-    """Stacks with one rule and one shape of block, whose state is stored and updated together.
-
-    A parameter under an element-wise rule is a bucket by itself, in its own shape.
-    """
-
-    name: str
-    first: Entry
-    shape: Shape
-    members: list[Member] = field(default_factory=list)
-
-    @property
-    def slots(self) -> dict[str, Slot]:
-        return self.first.rule.slots(self.shape)
-
-
 @dataclass(frozen=True)
 class Plan:
-    """Entries and their buckets. Without `batch_all`, only matrix rules share buckets.
-
-    The entries that are updated `elsewhere`, by another process, are in no bucket.
-    """
+    """A recipe, and how it trains each parameter."""
 
     recipe: Recipe
     entries: Sequence[Entry]
-    batch_all: bool = False
-    elsewhere: frozenset[int] = frozenset()
 
     @classmethod
     def make(cls, recipe: Recipe, parameters: Sequence[Parameter]) -> "Plan":
@@ -128,24 +102,6 @@ class Plan:
         rules = {found: found.follow(recipe, recipe.rule) for found in set(routes)}
         rows = zip(parameters, routes, select_pruned(recipe.prune, parameters), strict=True)
         return cls(recipe, [Entry(p, r, rules[r], pruned, recipe.kahan) for p, r, pruned in rows])
-
-    @cached_property
-    def buckets(self) -> list[Bucket]:
-        buckets: dict[Hashable, Bucket] = {}
-        for index, entry in enumerate(self.entries):
-            for stack, shape in enumerate(() if index in self.elsewhere else entry.stacks):
-                name = f"{entry.name} {entry.rule.name}"
-                if entry.view is None:
-                    buckets[index] = Bucket(name, entry, shape, [Member(index, 0, slice(None))])
-                    continue
-                batched = self.batch_all or isinstance(entry.rule, MatrixRule)
-                kind = (entry.route, entry.dtype, entry.parameter.device) if batched else index
-                name += " " + "x".join(map(str, shape[1:]))
-                bucket = buckets.setdefault((kind, shape[1:]), Bucket(name, entry, (0,)))
-                start, stop = bucket.shape[0], bucket.shape[0] + shape[0]
-                bucket.members.append(Member(index, stack, slice(start, stop)))
-                bucket.shape = (stop, *shape[1:])
-        return list(buckets.values())
 
     def pruned(self) -> Iterator[tuple[int, Entry]]:
         return ((index, entry) for index, entry in enumerate(self.entries) if entry.pruned)

@@ -31,9 +31,13 @@ class Row:
 
 @dataclass(frozen=True, repr=False)
 class Explanation:
-    """A row for each parameter. It prints as a table."""
+    """A row for each parameter. It prints as a table.
+
+    `workspace_bytes` is what a step reserves for its temporaries. It is 0 where XLA plans them.
+    """
 
     rows: tuple[Row, ...]
+    workspace_bytes: int = 0
 
     @property
     def state_bytes(self) -> int:
@@ -62,6 +66,8 @@ class Explanation:
         overall = "" if self.sparsity is None else f"{self.sparsity:.1%}"
         blanks = [""] * (len(_DESCRIPTION) - 1)
         table.append(["total", *blanks, format_bytes(self.state_bytes), overall, ""])
+        if self.workspace_bytes:
+            table.append(["workspace", *blanks, format_bytes(self.workspace_bytes), "", ""])
         columns = [column for column in zip(*table, strict=True) if any(column[1:])]
         padded = [[cell.ljust(max(map(len, column))) for cell in column] for column in columns]
         return "\n".join("  ".join(line).rstrip() for line in zip(*padded, strict=True))
@@ -73,6 +79,7 @@ def explain(
     accelerated: Iterable[bool],
     kept: Mapping[str, int],
     held: Sequence[int] | None = None,
+    workspace: int = 0,
 ) -> Explanation:
     """The table, given each entry's execution path and the weights that each mask keeps.
 
@@ -81,7 +88,7 @@ def explain(
     """
     held = held or [entry.state_bytes for entry in entries]
     rows = zip(entries, paths, accelerated, held, strict=True)
-    return Explanation(tuple(_row(*row, kept) for row in rows))
+    return Explanation(tuple(_row(*row, kept) for row in rows), workspace)
 
 
 def sparsity_stats(kept: Mapping[str, int], sizes: Mapping[str, int]) -> dict[str, Any]:

@@ -17,9 +17,7 @@ def settings(group: Mapping[str, Any], scheduled: bool) -> dict[str, Any]:
             "the state dict is not talweg's, nor that of torch.optim.Adam or AdamW; its groups "
             f"have the keys {', '.join(sorted(group))}"
         )
-    for key in _REFUSED:
-        if group.get(key):
-            raise ValueError(f"the saved optimiser has {key}=True, which talweg does not offer")
+    check_group(group)
     dropped = (*_EXECUTION, *_REFUSED, "decoupled_weight_decay")
     kept = {key: value for key, value in group.items() if key not in dropped}
     kept["weight_decay"] = float(kept["weight_decay"])
@@ -30,6 +28,25 @@ def settings(group: Mapping[str, Any], scheduled: bool) -> dict[str, Any]:
 
 def slots(state: Mapping[str, Any]) -> dict[str, Any]:
     return {_SLOTS.get(key, key): value for key, value in state.items()}
+
+
+def take_over(state: dict[str, Any], rule: Rule, name: str) -> None:
+    """Move what was written under torch's names into Adam's slots, or raise if it has no place."""
+    for key in [key for key in (*_SLOTS, "momentum_buffer") if key in state]:
+        if not isinstance(rule, Adam):
+            raise ValueError(
+                f"the state of {name} has {key!r}, which {type(rule).__name__} would ignore; its "
+                "own slots are beside it, under their names in talweg"
+            )
+        if key in _SLOTS:
+            state[_SLOTS[key]] = state.pop(key)
+
+
+def check_group(group: Mapping[str, Any]) -> None:
+    """Raise if a group asks for one of torch's variants."""
+    for key in _REFUSED:
+        if group.get(key):
+            raise ValueError(f"a parameter group has {key}=True, which talweg does not offer")
 
 
 def differences(group: Mapping[str, Any], rule: Rule) -> Iterator[str]:

@@ -11,75 +11,90 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from talweg.engine import validation
 from talweg.engine.counters import Counters
 from talweg.engine.plan import Entry
 from talweg.engine.state import FORMAT_VERSION
-from talweg.engine.validation import check_version
 from talweg.recipe import foreign
 from talweg.rules.base import Rule
 from talweg.schedules import Schedule
-from talweg.torch._groups import Groups
-from talweg.torch._step.executor import Run
-from talweg.torch._step.state import Found, declared
+from talweg.torch._groups import SCHEDULES, STEP, Group, GroupRules
+from talweg.torch._step import tensors
+from talweg.torch._step.executor import Executor
+from talweg.torch._step.state import Table
+from talweg.torch._training import Training
 
 _VERSION, _RECORD = "format_version", "talweg"
-_PLACES = ("params", "param_names", _RECORD)
+_UNSAVED = (SCHEDULES, STEP)
+_PLACES = ("params", "param_names", _RECORD, *_UNSAVED)
 
 
 class Saved(NamedTuple):
     """A state dict, taken apart. `described` is None for another library's optimiser."""
 
-    tables: list[dict[str, Any]]
-    states: Sequence[Found]
-    tally: Counters
+    groups: list[Group]
+    tables: list[Table]
+    counters: Counters
     base_lr: float
     described: list[Any] | None
 
 
 def complete(
-    state_dict: dict[str, Any], run: Run, positions: Sequence[int], tally: Counters, groups: Groups
+    state_dict: dict[str, Any], training: Training, executor: Executor | None
 ) -> dict[str, Any]:
     """Add the record to torch's state dict, and the state that other ranks hold."""
-    state = state_dict["state"] = {key: dict(x) for key, x in state_dict["state"].items() if x}
-    for index, table in _gather(run):
-        state[positions[index]] |= table
-    described = {
-        at: _describe(entry) for at, entry in zip(positions, run.plan.entries, strict=True)
+    state = state_dict["state"] = {
+        key: compact(x) for key, x in state_dict["state"].items() if _has(x)
     }
-    for table, rule in zip(state_dict["param_groups"], groups.rules, strict=True):
+    described = {}
+    if executor:
+        for index, table in _gather(executor):
+            state[training.positions[index]] |= table
+        pairs = zip(training.positions, executor.plan.entries, strict=True)
+        described = {at: validation.describe(x) | {"keys": list(x.state)} for at, x in pairs}
+    for group, rule in zip(state_dict["param_groups"], training.rules.rules, strict=True):
         record = {
             _VERSION: FORMAT_VERSION,
-            "tally": tally._asdict(),
-            "base_lr": groups.base_lr,
+            "tally": training.counter.settle()._asdict(),
+            "base_lr": training.rules.base_lr,
             "lr_is_factor": isinstance(rule.lr, Schedule),
-            "parameters": [described.get(position) for position in table["params"]],
+            "parameters": [described.get(position) for position in group["params"]],
         }
-        table[_RECORD] = json.dumps(record)
+        group[_RECORD] = json.dumps(record)
+        for key in _UNSAVED:
+            group.pop(key, None)
     return state_dict | {_VERSION: FORMAT_VERSION}
 
 
-def take_apart(
-    state_dict: Mapping[str, Any], tables: Sequence[Mapping[str, Any]], groups: Groups
-) -> Saved:
-    """The saved state by position, and the tables that the groups should have with it."""
-    check_version(state_dict.get(_VERSION, FORMAT_VERSION), "the optimiser's state")
+def compact(table: Any) -> Any:
+    """A parameter's state in the same memory, but so that a copy or a pickle takes no more."""
+    if not isinstance(table, dict):
+        return table
+    return {
+        key: tensors.with_own_storage(x) if type(x) is Tensor else x for key, x in table.items()
+    }
+
+
+def take_apart(state_dict: Mapping[str, Any], groups: Sequence[Group], rules: GroupRules) -> Saved:
+    """The saved state by position, and the settings that the groups should have with it."""
+    validation.check_version(state_dict.get(_VERSION, FORMAT_VERSION), "the optimiser's state")
     if missing := {"state", "param_groups"} - state_dict.keys():
         raise ValueError(f"this is not an optimiser's state dict: it has no {missing.pop()!r}")
     saved = state_dict["param_groups"]
-    sizes, ours = ([len(table["params"]) for table in each] for each in (saved, tables))
+    sizes, ours = ([len(group["params"]) for group in each] for each in (saved, groups))
     if sizes != ours:
         raise ValueError(f"the saved groups have {sizes} parameters, and this optimiser's {ours}")
-    states = [state_dict["state"].get(key, {}) for table in saved for key in table["params"]]
-    if not all(_RECORD in table for table in saved):
-        return _from_foreign(saved, states, tables, groups)
-    records = [json.loads(table[_RECORD]) for table in saved]
-    check_version(records[0][_VERSION], "the optimiser's state")
+    tables = [dict(state_dict["state"].get(key, {})) for group in saved for key in group["params"]]
+    if not all(_RECORD in group for group in saved):
+        return _from_foreign(saved, tables, groups, rules)
+    records = [json.loads(group[_RECORD]) for group in saved]
+    validation.check_version(records[0][_VERSION], "the optimiser's state")
     merged = [
-        _merge(table, old, rule, record["lr_is_factor"])
-        for table, old, rule, record in zip(tables, saved, groups.rules, records, strict=True)
+        _merge(group, old, rule, record["lr_is_factor"])
+        for group, old, rule, record in zip(groups, saved, rules.rules, records, strict=True)
     ]
     described = [each for record in records for each in record["parameters"]]
-    return Saved(merged, states, Counters(**records[0]["tally"]), records[0]["base_lr"], described)
+    return Saved(merged, tables, Counters(**records[0]["tally"]), records[0]["base_lr"], described)
 
 
 def check(saved: Saved, entries: Mapping[int, Entry], sources: Sequence[Mapping[str, Any]]) -> None:
@@ -89,86 +104,64 @@ def check(saved: Saved, entries: Mapping[int, Entry], sources: Sequence[Mapping[
     """
     names = {entry.name for entry in entries.values()}
     for position, entry in entries.items():
-        state = saved.states[position]
-        if saved.described is None:
-            problems = list(foreign.differences(sources[position], entry.rule)) if state else []
-            problems += _unlike(entry, state, optional=("mask", "carry")) if state else []
-        elif (was := saved.described[position]) is not None:
-            problems = [*_changed(was, _describe(entry), names), *_unlike(entry, state)]
-        else:
-            problems = []  # frozen until now
-        if problems:
-            raise ValueError(f"the saved state does not fit {entry.name}: {problems[0]}")
+        was = None if saved.described is None else saved.described[position]
+        if saved.described is not None and was is None:
+            continue  # it had no state yet
+        source = sources[position] if was is None else None
+        for difference in _differences(entry, saved.tables[position], was, source, names):
+            raise validation.misfit(entry.name, difference)
 
 
-def _gather(run: Run) -> Iterator[tuple[int, dict[str, Tensor]]]:
-    """The divided state, from its owners. It goes to the CPU as it comes, to spare the device."""
-    if not run.division or not run.owners or run.division.team.size == 1:
+def _differences(
+    entry: Entry, table: Table, was: Any, source: Mapping[str, Any] | None, names: set[str]
+) -> Iterator[str]:
+    """Keys that others kept in the state are passed over. Format 1 had none."""
+    if source is not None:
+        if "step" in table:
+            yield from foreign.differences(source, entry.rule)
+            arrays = {key: x for key, x in table.items() if key in entry.state}
+            yield from validation.differences(entry, arrays, optional=("mask", "carry"))
         return
-    team = run.division.team
-    team.meet("state_dict()")
-    for index, owner in run.owners.items():
-        entry, own, table = run.plan.entries[index], run.ledger.tables[index], {}
-        dtype, device = getattr(torch, entry.dtype), run.params[index].device
-        for key, shape in declared(entry):
-            if key not in ("step", "mask"):
-                x = (
-                    own[key].contiguous()
-                    if key in own
-                    else torch.empty(shape, dtype=dtype, device=device)
+    if was["name"] != entry.name and was["name"] in names:
+        yield f"its place was saved for {was['name']}; the parameters come in another order"
+    if "step" not in table:
+        yield "it lacks 'step'"
+    ours = {*entry.state, *was.get("keys", table)} - {"step"}
+    yield from validation.differences(entry, {k: x for k, x in table.items() if k in ours}, was)
+
+
+def _has(table: Any) -> bool:
+    return not isinstance(table, dict) or bool(table)
+
+
+def _gather(executor: Executor) -> Iterator[tuple[int, dict[str, Tensor]]]:
+    """The divided state, from its owners. It goes to the CPU as it comes, to spare the device."""
+    if not executor.ownership or not executor.owners or executor.ownership.size == 1:
+        return
+    collectives = executor.ownership.collectives
+    collectives.meet("state_dict()")
+    for index, owner in executor.owners.items():
+        own, device, table = executor.state.own[index], executor.params[index].device, {}
+        for key, spec in executor.plan.entries[index].state.items():
+            if key in own and key != "mask":
+                table[key] = collectives.broadcast(own[key].contiguous(), owner).to(
+                    "cpu", copy=True
                 )
-                table[key] = team.broadcast(x, owner).to("cpu", copy=key in own)
+            elif key != "mask":
+                empty = torch.empty(spec.shape, dtype=getattr(torch, spec.dtype), device=device)
+                table[key] = collectives.broadcast(empty, owner).cpu()
         yield index, table
 
 
-def _describe(entry: Entry) -> dict[str, Any]:
-    view = entry.view
-    return {
-        "name": entry.name,
-        "shape": list(entry.parameter.shape),
-        "rule": entry.rule.name,
-        "order of axes": view and list(view.order),
-        "blocks": view and list(map(list, view.stacks)),
-        "block_size": view and view.block_size,
-    }
-
-
-def _changed(was: Mapping[str, Any], now: Mapping[str, Any], names: set[str]) -> Iterator[str]:
-    if was["name"] != now["name"] and was["name"] in names:
-        yield f"its place was saved for {was['name']}; the parameters come in another order"
-    for key in ("shape", "rule", "order of axes", "blocks"):
-        if was[key] != now[key]:
-            cause = (
-                "block_size" if key == "blocks" and was["block_size"] != now["block_size"] else key
-            )
-            yield f"its {cause} was {_shown(was[cause])} and is now {_shown(now[cause])}"
-
-
-def _shown(value: Any) -> Any:
-    return tuple(map(_shown, value)) if isinstance(value, list) else value
-
-
-def _unlike(entry: Entry, state: Found, optional: Sequence[str] = ()) -> list[str]:
-    shapes = dict(declared(entry))
-    problems = [f"it lacks {key!r}" for key in shapes if key not in (*state, *optional)]
-    problems += [f"it has {key!r}, for which there is no use" for key in state if key not in shapes]
-    for key in shapes.keys() & state.keys() - {"step"}:
-        if (shape := tuple(getattr(state[key], "shape", ()))) != shapes[key]:
-            problems.append(f"{key!r} has shape {shape}, not {shapes[key]}")
-    return problems
-
-
-def _merge(
-    table: Mapping[str, Any], saved: Mapping[str, Any], rule: Rule, lr_is_factor: bool
-) -> dict[str, Any]:
+def _merge(group: Group, saved: Mapping[str, Any], rule: Rule, lr_is_factor: bool) -> Group:
     """The saved numbers come back, and so do schedulers' notes; the rule's form is ours."""
-    merged = dict(table)
+    merged = dict(group)
     for key, value in saved.items():
-        ours = key in vars(rule) and not _are_numbers(table.get(key), value)
+        ours = key in vars(rule) and not _are_numbers(group.get(key), value)
         if key not in _PLACES and not ours:
             merged[key] = value
     if lr_is_factor != isinstance(rule.lr, Schedule):
-        merged["lr"] = table["lr"]
+        merged["lr"] = group["lr"]
     return merged
 
 
@@ -178,16 +171,16 @@ def _are_numbers(*values: Any) -> bool:
 
 def _from_foreign(
     saved: Sequence[Mapping[str, Any]],
-    states: Sequence[Found],
-    tables: Sequence[Mapping[str, Any]],
-    groups: Groups,
+    tables: Sequence[Table],
+    groups: Sequence[Group],
+    rules: GroupRules,
 ) -> Saved:
     merged = []
-    for table, theirs, rule in zip(tables, saved, groups.rules, strict=True):
-        settings = foreign.settings(theirs, scheduled=groups.recipe.schedule is not None)
-        merged.append(_merge(table, settings, rule, lr_is_factor=False))
-    states = [foreign.slots(state) for state in states]
-    step = max((int(state["step"]) for state in states if "step" in state), default=0)
+    for group, theirs, rule in zip(groups, saved, rules.rules, strict=True):
+        settings = foreign.settings(theirs, scheduled=rules.recipe.schedule is not None)
+        merged.append(_merge(group, settings, rule, lr_is_factor=False))
+    renamed = [foreign.slots(table) for table in tables]
+    step = max((int(table["step"]) for table in renamed if "step" in table), default=0)
     return Saved(
-        merged, states, Counters(step=step, lr=float(merged[0]["lr"])), groups.base_lr, None
+        merged, renamed, Counters(step=step, lr=float(merged[0]["lr"])), rules.base_lr, None
     )

@@ -5,77 +5,75 @@ import math
 import warnings
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeAlias
 
 from torch import Tensor
 
 from talweg._config import hints
 from talweg.engine.routing import Route
-from talweg.ops import host
-from talweg.recipe import Recipe
-from talweg.rules.base import Rule, is_zero
+from talweg.recipe import Recipe, foreign
+from talweg.rules.base import Rule
 from talweg.schedules import Schedule
+from talweg.torch._step.inputs import structure
+
+Group: TypeAlias = dict[str, Any]
+
+SCHEDULES = "talweg_schedules"
+"""In a group that was given schedules of its own, or numbers in place of the recipe's: those."""
+
+STEP = "talweg_step"
+"""In each group, if the recipe depends on it: the run's step when the group was last there."""
+
+_ABSENT = object()
 
 
-class Groups:
-    """Reads each group's rule from its table.
+class GroupRules:
+    """The rule of each group, which follows from that group's dict alone.
 
-    A table holds no schedules, so that it can be saved. Its "lr" is the rate before the recipe's
-    schedule, or a factor on the rule's rate where that is a schedule itself. Overrides follow
-    changes of it in proportion to `base_lr`.
+    A group's "lr" is the rate before the recipe's schedule, or a factor on the rule's rate where
+    that is a schedule itself. Overrides follow changes of it in proportion to `base_lr`.
     """
 
-    def __init__(self, recipe: Recipe) -> None:
-        self.recipe = recipe
-        self.defaults = plain_settings(recipe.rule)
-        self.base_lr: float = self.defaults["lr"]
-        self.rules: list[Rule] = []
-        self._seen: list[object] = []
+    def __init__(self, recipe: Recipe, base_lr: float | None = None) -> None:
+        self.recipe, self.defaults = recipe, plain_settings(recipe.rule)
+        self.base_lr: float = self.defaults["lr"] if base_lr is None else base_lr
+        self._keys = [key for key in hints(type(recipe.rule)) if key != "lr"]
+        self._settings: list[list[Any]] = []
         self._rates: list[float] = []
         self._followed: dict[Route, Rule] = {}
-        self.structure: Hashable = None
+        self.rules: list[Rule] = []
+        self.structures: list[Hashable] = []
         """Changes whenever the rules may need other state or other kernels."""
 
-    def admit(self, table: Mapping[str, Any]) -> tuple[dict[str, Any], Rule]:
-        """A new group's table, checked and completed, and its rule."""
-        known = hints(type(self.recipe.rule))
-        for key in table.keys() - known.keys():
+    def admit(self, given: Mapping[str, Any]) -> Group:
+        """A new group, checked and completed. Its schedules move out of the way of schedulers."""
+        main, known = self.recipe.rule, hints(type(self.recipe.rule))
+        for key in given.keys() - known.keys():
             if near := difflib.get_close_matches(str(key), known, n=1, cutoff=0.85):
                 warnings.warn(
                     f"{key!r} in a group is ignored; did you mean {near[0]!r}?", stacklevel=4
                 )
-        rule = replace(self.recipe.rule, **{key: table[key] for key in known if key in table})
-        return {key: x for key, x in table.items() if key not in known} | plain_settings(rule), rule
+        foreign.check_group(given)
+        rule = replace(main, **{key: given[key] for key in known if key in given})
+        group = {k: x for k, x in given.items() if k not in (*known, STEP, SCHEDULES)}
+        return group | plain_settings(rule) | own_schedules(rule, main)
 
-    def add(self, rule: Rule) -> None:
-        self.rules.append(rule)
-        self._seen.append(None)
-
-    def remove_last(self) -> None:
-        del self.rules[-1], self._seen[-1]
-        self.structure = tuple(map(_structure, self.rules))
-
-    def copy(self, base_lr: float) -> "Groups":
-        other = Groups(self.recipe)
-        other.base_lr = base_lr
-        for rule in self.rules:
-            other.add(rule)
-        return other
-
-    def read(self, tables: Sequence[Mapping[str, Any]]) -> None:
-        """Take in what the tables say now."""
-        rates = [_rate(table["lr"]) for table in tables]
-        for index, table in enumerate(tables):
-            rule = self.rules[index]
-            keys = (key for key in hints(type(rule)) if key in table and key != "lr")
-            settings = {key: _value(table[key]) for key in keys}
-            if settings != self._seen[index]:
-                self.rules[index], self._seen[index] = replace(rule, **settings), settings
-                self._followed.clear()
-                self.structure = tuple(map(_structure, self.rules))
-        if rates != self._rates:
-            self._rates = rates
-            self._followed.clear()
+    def read(self, groups: Sequence[Mapping[str, Any]]) -> None:
+        """Take in what the groups say now."""
+        rates, settings = [], []
+        for group in groups:
+            foreign.check_group(group)
+            rates.append(_rate(group["lr"]))
+            values = [_value(group.get(key, _ABSENT)) for key in self._keys]
+            settings.append([*values, *group.get(SCHEDULES, {}).items()])
+        if settings != self._settings:
+            distinct = {key: self._rule(key) for key in set(map(tuple, settings))}
+            structures = {key: structure(rule) for key, rule in distinct.items()}
+            self.rules = [distinct[tuple(each)] for each in settings]
+            self.structures = [structures[tuple(each)] for each in settings]
+        elif rates == self._rates:
+            return
+        self._settings, self._rates, self._followed = settings, rates, {}
 
     def rule(self, route: Route) -> Rule:
         """A route's rule, with its group's settings and rate."""
@@ -89,14 +87,22 @@ class Groups:
             self._followed[route] = rule
         return self._followed[route]
 
-    def rate(self, route: Route, step: int) -> float:
-        return float(self.recipe.rate(host, self.rule(route), step))
+    def _rule(self, settings: Sequence[Any]) -> Rule:
+        plain = {k: x for k, x in zip(self._keys, settings, strict=False) if x is not _ABSENT}
+        return replace(self.recipe.rule, **dict(settings[len(self._keys) :]) | plain)
 
 
 def plain_settings(rule: Rule) -> dict[str, Any]:
     """A rule's settings as a group holds them."""
     settings = {key: getattr(rule, key) for key in hints(type(rule))}
     return {"lr": 1.0} | {key: x for key, x in settings.items() if not _has_schedule(x)}
+
+
+def own_schedules(rule: Rule, main: Rule) -> dict[str, Any]:
+    """What a group needs besides its plain settings to have this rule, if anything."""
+    pairs = {key: (getattr(rule, key), getattr(main, key)) for key in hints(type(rule))}
+    own = {key: x for key, (x, y) in pairs.items() if x != y and _has_schedule((x, y))}
+    return {SCHEDULES: own} if own else {}
 
 
 def _has_schedule(setting: object) -> bool:
@@ -117,13 +123,3 @@ def _rate(lr: Any) -> float:
     if not 0 <= (rate := float(lr)) < math.inf:
         raise ValueError(f"a parameter group's lr must be finite and at least 0, got {lr}")
     return rate
-
-
-def _structure(rule: Rule) -> Hashable:
-    return tuple(_shape_of(getattr(rule, key)) for key in hints(type(rule)) if key != "lr")
-
-
-def _shape_of(setting: Any) -> Hashable:
-    if isinstance(setting, tuple):
-        return tuple(map(_shape_of, setting))
-    return is_zero(setting) if isinstance(setting, float) else setting

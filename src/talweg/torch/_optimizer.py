@@ -1,31 +1,32 @@
-"""A recipe as a `torch.optim.Optimizer`."""
+"""A recipe as a `torch.optim.Optimizer`: groups, hooks and saving, and no arithmetic."""
 
 import copy
+import operator
 import warnings
 from collections import OrderedDict, defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from talweg.engine import report
-from talweg.engine.counters import Counters
 from talweg.engine.parameters import Parameter
 from talweg.ops.torch import xp
 from talweg.recipe import Recipe
 from talweg.recipe.recipe import as_recipe
 from talweg.rules import Rule
-from talweg.torch import _checkpoint, _internals, _loss_scaling, _modes, _parameters
-from talweg.torch._distributed.collectives import Collectives, find_ddp, world_size
-from talweg.torch._groups import Groups, plain_settings
-from talweg.torch._parameter_table import Roster
-from talweg.torch._step.executor import MAIN, Run
-from talweg.torch._step.state import Found
-from talweg.torch._step.step_counter import Books
+from talweg.torch import _checkpoint, _internals, _loss_scaling, _modes, _parameters, _pickling
+from talweg.torch._distributed.collectives import find_ddp, world_size
+from talweg.torch._groups import GroupRules
+from talweg.torch._step import tensors
+from talweg.torch._step.executor import Executor
+from talweg.torch._step.step_counter import StepCounter
+from talweg.torch._training import Training
 
 _Hooks = OrderedDict[int, Callable[..., Any]]
+_GRAD = operator.attrgetter("grad")
 
 
 class Optimizer(torch.optim.Optimizer):
@@ -52,29 +53,28 @@ class Optimizer(torch.optim.Optimizer):
         fused: bool = True,
         process_group: Any = None,
     ) -> None:
-        self._groups = Groups(as_recipe(recipe))
-        self._layouts, self._fused = dict(layouts or {}), fused
         ddp = find_ddp(params)
-        self._process_group = ddp.process_group if ddp and process_group is None else process_group
-        self._known: dict[Tensor, Parameter] = {}
+        process_group = ddp.process_group if ddp and process_group is None else process_group
+        self._start(Training(as_recipe(recipe), layouts or {}, fused, process_group))
         if isinstance(params, nn.Module):
-            self._known = _parameters.of_model(params)
-            params = list(self._known)
+            self._training.added = dict(_parameters.of_model(params))
+            params = list(self._training.added)
         elif isinstance(params, set | frozenset):
             raise TypeError("parameters must come in a fixed order, which a set does not have")
-        self._forget()
-        super().__init__(params, dict(self._groups.defaults))
-        self._prepare()
-        first = Counters(lr=self._groups.rate(MAIN, 0))
-        self._books = Books(first, self.recipe.guarded)
+        super().__init__(params, dict(self._training.rules.defaults))
+        self._executor_if_sure()
+        self._training.stamp(self.param_groups)
 
     @property
     def recipe(self) -> Recipe:
         """The recipe as it was given. `param_groups` has the settings that are now in force."""
-        return self._groups.recipe
+        return self._training.recipe
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        """Clip, guard, update and prune. If it raises, nothing has changed."""
+        """Clip, guard, update and prune.
+
+        If it raises, nothing has changed, unless the error says "partly applied".
+        """
         # torch's wrapper costs a small model a tenth of its step, so it runs only where it matters.
         if not (torch.compiler.is_compiling() or _internals.is_watched(self)):
             return self._step(closure)
@@ -83,95 +83,145 @@ class Optimizer(torch.optim.Optimizer):
     step.hooked = True  # type: ignore[attr-defined]  # or torch would wrap it in any case
 
     def _step(self, closure: Callable[[], Any] | None = None) -> Any:
-        try:
-            _modes.refuse_graph_capture()
-            loss = None if closure is None else torch.enable_grad()(closure)()
-            with torch.set_grad_enabled(False):
-                self._apply_gradients()
-        except BaseException:
-            _loss_scaling.discard(self)
-            raise
+        _modes.refuse_graph_capture()
+        loss = None if closure is None else torch.enable_grad()(closure)()
+        with torch.set_grad_enabled(False):
+            if "found_inf" not in vars(self):
+                self._apply_gradients(overflowed=None)
+            else:
+                with _loss_scaling.unscaled(self) as overflowed:
+                    self._apply_gradients(overflowed)
         return loss
 
-    def _apply_gradients(self) -> None:
-        request, self._request = self._request, None
+    _watched_step = torch.compiler.disable(torch.optim.Optimizer.profile_hook_step(_step))
+
+    def _apply_gradients(self, overflowed: Tensor | None) -> None:
+        request, self._request, training = self._request, None, self._training
         if request is None:
             self._check_plain_step()
-        run, scaling = self._prepare(), _loss_scaling.read(self)
-        clipped_norm = request.clipped_norm if request else None
-        with _modes.without_autocast(run.device_types):
-            norm = run.step(self._books, bool(request), clipped_norm, scaling)
-        if scaling and scaling.inverse is not None:
-            _loss_scaling.unscale(run.params, scaling.inverse)
+        executor = self._executor()
+        training.check_steppable(self.param_groups)
+        try:
+            norm = executor.step(
+                map(_GRAD, executor.params),
+                training.rules.rule,
+                training.counter,
+                measure=request is not None,
+                clipped_norm=request.clipped_norm if request else None,
+                overflowed=overflowed,
+            )
+        finally:
+            training.stamp(self.param_groups)
         if request:
             request.norm = norm
 
     @property
     def _step_supports_amp_scaling(self) -> bool:
-        return _loss_scaling.caller_allows_it()
+        """What `GradScaler` asks. A subclass's own `step` would see scaled gradients."""
+        allowed = vars(self).get("_takes_the_scale", type(self).step is Optimizer.step)
+        return allowed and _loss_scaling.can_take_the_scale(self)
 
-    _watched_step = torch.compiler.disable(torch.optim.Optimizer.profile_hook_step(_step))
+    @_step_supports_amp_scaling.setter
+    def _step_supports_amp_scaling(self, allowed: bool) -> None:
+        self._takes_the_scale = allowed
 
     def stats(self) -> dict[str, Any]:
         """`step`, `lr`, `grad_norm`, `skipped` and `root_failures`, and the sparsity if any."""
-        run = self._prepare()
-        sizes = {entry.name: entry.parameter.layout.size for _, entry in run.plan.pruned()}
-        return self._books.settle().stats() | report.sparsity_stats(run.kept(), sizes)
+        executor = self._executor()
+        sizes = {entry.name: entry.parameter.layout.size for _, entry in executor.plan.pruned()}
+        counters = self._training.counter.settle()
+        return counters.stats() | report.sparsity_stats(executor.kept(), sizes)
 
     def explain(self) -> report.Explanation:
         """A table of each parameter's rule, layout, blocks, state bytes and execution path."""
-        run = self._prepare()
+        executor, training = self._executor(), self._training
         with torch.no_grad():
-            paths = run.paths(self._books.settle().step)
-        accelerated = map(xp.on_accelerator, run.params)
-        return report.explain(run.plan.entries, paths, accelerated, run.kept(), run.held_bytes())
+            paths = executor.paths(training.rules.rule, training.counter.settle().step)
+        return report.explain(
+            executor.plan.entries,
+            paths,
+            map(xp.on_accelerator, executor.params),
+            executor.kept(),
+            executor.held_bytes(),
+            sum(executor.workspace.sizes.values()),
+        )
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         if not isinstance(param_group, dict):
             raise TypeError(f"a parameter group must be a dict, got {type(param_group).__name__}")
-        table, rule = self._groups.admit(param_group)
-        if not isinstance(table["params"], Tensor | set):
-            table["params"] = self._without_ties(list(table["params"]))
-        super().add_param_group(table)
-        for key in self.defaults.keys() - plain_settings(rule).keys():
-            table.pop(key)  # a default in place of this group's schedule
-        self._groups.add(rule)
+        training = self._training
+        group, ties = training.rules.admit(param_group), {}
+        if not isinstance(group["params"], Tensor | set):
+            group["params"], ties = _without_ties(list(group["params"]))
+        unset = self.defaults.keys() & vars(self.recipe.rule).keys() - group.keys()
+        super().add_param_group(group)
+        for key in unset:
+            group.pop(key)  # a default in place of this group's schedule
+        training.added = dict.fromkeys(group["params"]) | ties | training.added
+        table = training.table
         try:
-            if self._run:
-                self._prepare()
+            if table.described:  # otherwise more groups may follow, from the constructor
+                self._executor_if_sure()
         except Exception:
             self.param_groups.pop()
-            self._groups.remove_last()
+            training.table, training.added = table, {}
             raise
 
     def state_dict(self) -> dict[str, Any]:
         """The whole state. Where it is divided among ranks, all of them must call this."""
-        run, tally = self._prepare(), self._books.settle()
-        return _checkpoint.complete(super().state_dict(), run, self._positions, tally, self._groups)
+        self._training.counter.check_whole()
+        executor = self._executor_if_sure()
+        self._training.counter.settle()
+        return _checkpoint.complete(super().state_dict(), self._training, executor)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Go on from talweg's state, or from that of `torch.optim.Adam` or `AdamW`.
 
         State that does not fit is refused, and the optimiser stays as it was.
         """
-        state_dict = dict(state_dict)
+        state_dict, training = dict(state_dict), self._training
         for hook in self._before_load.values():
             state_dict = hook(self, state_dict) or state_dict
-        self._prepare()
-        self._books.settle()
-        saved = _checkpoint.take_apart(state_dict, self.param_groups, self._groups)
-        groups = self._groups.copy(saved.base_lr)
-        groups.read(saved.tables)
-        roster = self._roster
-        entries = {at: roster.entry(at, groups) for at in _trained(roster.params, saved.states)}
-        sources = [table for table in state_dict["param_groups"] for _ in table["params"]]
-        _checkpoint.check(saved, entries, sources)
-        self._start(groups, roster, saved.states, copy=True)
-        for table, new in zip(self.param_groups, saved.tables, strict=True):
-            table.update({k: x if k == "params" else copy.deepcopy(x) for k, x in new.items()})
-        self._books = Books(saved.tally, self.recipe.guarded)
+        training.read(self.param_groups, self.state)
+        training.counter.settle()
+        saved = _checkpoint.take_apart(state_dict, self.param_groups, training.rules)
+        rules = GroupRules(self.recipe, saved.base_lr)
+        rules.read(saved.groups)
+        sources = [group for group in state_dict["param_groups"] for _ in group["params"]]
+        _checkpoint.check(saved, training.entries(rules, saved.tables), sources)
+
+        for group, new in zip(self.param_groups, saved.groups, strict=True):
+            group.update({k: x if k == "params" else copy.deepcopy(x) for k, x in new.items()})
+        training.rules, training.counter = rules, StepCounter(saved.counters, self.recipe.guarded)
+        training.stamp(self.param_groups)
+        waits = training.may_yet_be_sharded() and not any(saved.tables)
+        training.release()
+        positions = {key for group in state_dict["param_groups"] for key in group["params"]}
+        others = {key: x for key, x in state_dict["state"].items() if key not in positions}
+        borrowed = self._replace_state(saved.tables, others)
+        if not waits:
+            training.rebuild(self.state, borrowed)
         for after in self._after_load.values():
             after(self)
+
+    def _replace_state(self, tables: list[dict[str, Any]], others: dict[Any, Any]) -> set[int]:
+        """Put saved state in place of ours, and return the ids of the tensors to be copied.
+
+        A tensor that is ours already, as when Accelerate saves and loads at once, stays.
+        """
+        borrowed, params = set(), self._training.table.params
+        for param, table in zip(params, tables, strict=True):
+            for key, x in table.items():
+                live = self.state.get(param, {}).get(key)
+                if type(x) is type(live) is Tensor and tensors.same_memory(x, live):
+                    table[key] = live
+                else:
+                    borrowed.add(id(x))
+        self.state.clear()
+        self.state.update(
+            others | {x: table for x, table in zip(params, tables, strict=True) if table}
+        )
+        return borrowed
 
     def register_load_state_dict_pre_hook(
         self, hook: Callable[..., Any], prepend: bool = False
@@ -184,106 +234,70 @@ class Optimizer(torch.optim.Optimizer):
         return _add_hook(self._after_load, hook, prepend)
 
     def __getstate__(self) -> dict[str, Any]:
-        self._books.settle()
-        kept = ("_groups", "_layouts", "_fused", "_process_group", "_known", "_books", "_roster")
-        return super().__getstate__() | {key: getattr(self, key) for key in kept}
+        self._training.counter.check_whole()
+        self._training.read(self.param_groups, self.state)
+        record = _pickling.to_record(self._training)
+        state = defaultdict(dict, {key: _checkpoint.compact(x) for key, x in self.state.items()})
+        return super().__getstate__() | {"state": state, "talweg": record}
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        if "_run" not in vars(self):
-            self._forget()
+    def __setstate__(self, state: dict[str, Any], process_group: Any = None) -> None:
+        state = dict(state)
+        record = (
+            _pickling.record_of_format_1(state) if "_books" in state else state.pop("talweg", None)
+        )
         super().__setstate__(state)
+        if record:
+            self._start(_pickling.from_record(record, process_group))
+            self._training.read(self.param_groups, self.state)
+            self._training.stamp(self.param_groups)
 
-    def _pruned(self) -> dict[str, tuple[Tensor, Tensor]]:
-        """Each pruned weight and its mask, by name."""
-        run = self._prepare()
-        weights = {entry.name: run.params[index] for index, entry in run.plan.pruned()}
-        return {name: (x, self.state[x]["mask"]) for name, x in weights.items()}
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        """The copy stays in the process group, which cannot be copied."""
+        twin = memo[id(self)] = object.__new__(type(self))
+        state = copy.deepcopy(self.__getstate__(), memo)
+        Optimizer.__setstate__(twin, state, self._training.process_group)
+        return twin
 
-    def _forget(self) -> None:
-        self._roster: Any = None
-        self._run: Any = None
-        self._request = None
-        self._warned: set[str] = set()
+    def _start(self, training: Training) -> None:
+        self._training, self._request = training, None
         # torch keeps these hooks where only its own `load_state_dict` may read them.
         self._before_load: _Hooks = OrderedDict()
         self._after_load: _Hooks = OrderedDict()
 
-    def _prepare(self) -> Run:
-        """The run for the parameters, the settings and the state as they are now."""
-        self._groups.read(self.param_groups)
-        roster, run = self._roster, self._run
-        if roster is None or not roster.lists(self.param_groups):
-            known = self._known | (roster.handed_to(self.param_groups) if roster else {})
-            roster, run = Roster(self.recipe, self.param_groups, known, self._layouts), None
-        if (
-            run is None
-            or self._structure != self._groups.structure
-            or (self._frozen and any(param.grad is not None for param in self._frozen))
-            or not run.suits(self.state)
-        ):
-            if self._run:
-                self._books.settle()
-            self._start(self._groups, roster, [self.state.get(p, {}) for p in roster.params])
-        return self._run
+    def _executor(self) -> Executor:
+        return self._training.executor(self.param_groups, self.state)
 
-    def _start(
-        self, groups: Groups, roster: Roster, found: Sequence[Found], copy: bool = False
-    ) -> None:
-        """Build a run, and switch to it once nothing more can fail."""
-        positions = _trained(roster.params, found)
-        params = [roster.params[position] for position in positions]
-        with torch.inference_mode(False), torch.no_grad():
-            run = Run(
-                groups,
-                [roster.entry(position, groups) for position in positions],
-                params,
-                [found[position] for position in positions],
-                team=Collectives.find(self._process_group, params),
-                owners=self._run.owners_by_name() if self._run else {},
-                fused=self._fused,
-                copy=copy,
-                warned=self._warned,
-            )
-        self._groups, self._roster, self._run, self._positions = groups, roster, run, positions
-        self._structure = groups.structure
-        self._known = roster.handed_to(self.param_groups)
-        self.state = defaultdict(dict, zip(params, map(dict, run.ledger.tables), strict=True))
-        self._frozen = [param for param in roster.params if param not in self.state]
+    def _executor_if_sure(self) -> Executor | None:
+        """None, with the parameters checked but no state made, if they may yet be sharded."""
+        training = self._training
+        training.read(self.param_groups, self.state)
+        if any(self.state.values()) or not training.may_yet_be_sharded():
+            return self._executor()
+        training.entries(training.rules, [{} for _ in training.table.params])
+        return None
 
-    def _without_ties(self, members: list[Any]) -> list[Any]:
-        """Each tensor once. One that was named twice keeps both names."""
-        named = [member for member in members if isinstance(member, tuple)]
-        for tensor, parameter in _parameters.of_named(named).items():
-            if len(parameter.names) > 1:
-                self._known.setdefault(tensor, parameter)
-        first: dict[int, Any] = {}
-        for member in members:
-            first.setdefault(id(member[1] if isinstance(member, tuple) else member), member)
-        return list(first.values())
+    def _pruned(self) -> dict[str, tuple[Tensor, Tensor]]:
+        """Each pruned weight and its mask, by name."""
+        executor = self._executor()
+        weights = {entry.name: executor.params[index] for index, entry in executor.plan.pruned()}
+        return {name: (x, self.state[x]["mask"]) for name, x in weights.items()}
 
     def _check_plain_step(self) -> None:
-        recipe = self.recipe
+        recipe, warned = self.recipe, self._training.compilation.warned
         if recipe.clip and recipe.clip.per_replica and world_size() > 1:
             raise ValueError(
                 "Clip(per_replica=True) needs each replica's own gradient, but an optimiser is "
                 "given their average. Use talweg.torch.train_step, or clip after the average"
             )
-        if recipe.schedule and "scheduler" not in self._warned:
+        if recipe.schedule and "scheduler" not in warned:
             moved = (g["lr"] != g.get("initial_lr", g["lr"]) for g in self.param_groups)
             if any(moved):
-                self._warned.add("scheduler")
+                warned.add("scheduler")
                 warnings.warn(
                     "a torch scheduler is changing the rate, and the recipe's schedule multiplies "
                     "it again; keep only one of them, unless that is meant",
                     stacklevel=2,
                 )
-
-
-def _add_hook(hooks: _Hooks, hook: Callable[..., Any], prepend: bool) -> RemovableHandle:
-    handle = RemovableHandle(hooks)
-    hooks[handle.id] = hook
-    hooks.move_to_end(handle.id, last=not prepend)
-    return handle
 
 
 class Request:
@@ -294,6 +308,17 @@ class Request:
         self.norm: Any = None
 
 
-def _trained(params: Sequence[Tensor], found: Sequence[Found]) -> list[int]:
-    """A frozen parameter has no state until it gets a gradient."""
-    return [i for i, p in enumerate(params) if p.requires_grad or found[i] or p.grad is not None]
+def _without_ties(members: list[Any]) -> tuple[list[Any], dict[Tensor, Parameter]]:
+    """Each tensor once, and the descriptions of those that were named twice."""
+    described = _parameters.of_named(member for member in members if isinstance(member, tuple))
+    first: dict[int, Any] = {}
+    for member in members:
+        first.setdefault(id(member[1] if isinstance(member, tuple) else member), member)
+    return list(first.values()), {x: found for x, found in described.items() if found.names[1:]}
+
+
+def _add_hook(hooks: _Hooks, hook: Callable[..., Any], prepend: bool) -> RemovableHandle:
+    handle = RemovableHandle(hooks)
+    hooks[handle.id] = hook
+    hooks.move_to_end(handle.id, last=not prepend)
+    return handle

@@ -1,8 +1,8 @@
-"""Who is in an optimiser's groups, and which rule each of them takes."""
+"""Which tensors are in an optimiser's groups, what they are, and which rule each of them takes."""
 
 import functools
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -10,89 +10,128 @@ from torch import Tensor
 
 from talweg.engine.parameters import Parameter, complete
 from talweg.engine.plan import Entry
-from talweg.engine.routing import check_routes, route, select_pruned
+from talweg.engine.routing import Route, check_routes, route, select_pruned
 from talweg.layout import Layout
 from talweg.recipe import Recipe
 from talweg.torch import _parameters
-from talweg.torch._groups import Groups
+from talweg.torch._groups import GroupRules
 
-Tables = Sequence[Mapping[str, Any]]
+Groups = Sequence[Mapping[str, Any]]
 
 
-class Roster:
-    """The parameters of all groups, in order. What is `known` of them goes before their names."""
+class ParameterTable:
+    """Remembers every parameter that the optimiser has had, so that roles outlast a regrouping.
+
+    `described` has them in their order of arrival, and `places` the place of each tensor there. A
+    tensor that is swapped for another hands its place on. `params` are those now in the groups.
+    """
 
     def __init__(
         self,
         recipe: Recipe,
-        tables: Tables,
-        known: Mapping[Tensor, Parameter],
-        layouts: Mapping[str, str] | None,
+        layouts: Mapping[str, str],
+        described: Sequence[Parameter] = (),
+        places: Mapping[Tensor, int] | None = None,
     ) -> None:
-        self.params = _members(tables)
-        names = [name for table in tables for name in table.get("param_names", ())]
-        if len(names) != len(self.params):
-            names = list(map(_parameters.unnamed, range(len(self.params))))
-        guessed = _parameters.of_named(zip(names, self.params, strict=True))
-        self.described = _distinct([known.get(param) or guessed[param] for param in self.params])
-        self.parameters = complete(self.described, layouts)
-        _refuse_flattened(recipe, self.params, self.parameters)
-        check_routes(recipe, self.parameters)
-        groups = [index for index, table in enumerate(tables) for _ in table["params"]]
-        self.routes = [route(recipe, *pair) for pair in zip(self.parameters, groups, strict=True)]
-        self._pruned = select_pruned(recipe.prune, self.parameters)
+        self._recipe, self._layouts = recipe, layouts
+        self.described, self.places = list(described), dict(places or {})
+        self.params: list[Tensor] = []
+        self._groups: list[tuple[Mapping[str, Any], list[Tensor]]] = []
+        self._sizes: list[int] | None = None
+        self._completed: list[Parameter] = []
+        self._pruned: list[bool] = []
+        self._routes: list[Route] = []
 
-    def lists(self, tables: Tables) -> bool:
+    def lists(self, groups: Groups) -> bool:
         """Whether the groups still hold these very tensors."""
-        now = _members(tables)
-        return len(now) == len(self.params) and all(map(operator.is_, now, self.params))
+        members = [group["params"] for group in groups]
+        now: list[Tensor] = functools.reduce(operator.iadd, members, [])
+        return list(map(len, members)) == self._sizes and all(map(operator.is_, now, self.params))
 
-    def handed_to(self, tables: Tables) -> dict[Tensor, Parameter]:
-        """What is known of the groups' tensors. One that took another's place inherits its name."""
-        known = dict(zip(self.params, self.described, strict=True))
-        now = _members(tables)
-        if len(now) == len(self.params):
-            for tensor, parameter in zip(now, self.described, strict=True):
-                if tensor not in known and tuple(tensor.shape) == parameter.shape:
-                    known[tensor] = parameter
-        return {tensor: known[tensor] for tensor in now if tensor in known}
+    def updated(
+        self, groups: Groups, added: Mapping[Tensor, Parameter | None], kept: Container[Tensor]
+    ) -> "ParameterTable":
+        """The table for the groups as they are now.
 
-    def entry(self, position: int, groups: Groups) -> Entry:
-        parameter = _parameters.as_it_is_now(self.parameters[position], self.params[position])
-        found = self.routes[position]
-        return Entry(
-            parameter, found, groups.rule(found), self._pruned[position], groups.recipe.kahan
-        )
+        Args:
+            added: The tensors that came through `add_param_group`, with what is known of each.
+            kept: The tensors to remember even if they are in no group.
+        """
+        new = ParameterTable(self._recipe, self._layouts, self.described, self.places)
+        new._groups = [(group, list(group["params"])) for group in groups]
+        new.params = [param for _, members in new._groups for param in members]
+        new._sizes, present = [len(members) for _, members in new._groups], set(new.params)
+        if len(present) < len(new.params):
+            raise ValueError("a parameter is in the optimiser's groups more than once")
+        for old, param in self._replacements(new):
+            is_new = param not in self.places and param not in added
+            if is_new and old not in present and old.ndim == param.ndim:
+                new.places[param] = self.places[old]
+        strangers = [
+            param for param in new.params if param not in new.places and param not in added
+        ]
+        new._describe_newcomers(added)
+        new.places = {x: place for x, place in new.places.items() if x in present or x in kept}
+        new._refuse_flattened(strangers)
+        grew = len(new.described) > len(self._completed)
+        new._completed = complete(new.described, self._layouts) if grew else self._completed
+        if len(new.described) > len(self.described):
+            check_routes(self._recipe, new._completed)
+        new._pruned = select_pruned(self._recipe.prune, new._completed)
+        indices = [index for index, size in enumerate(new._sizes) for _ in range(size)]
+        pairs = zip(new.params, indices, strict=True)
+        new._routes = [route(self._recipe, new._completed[new.places[x]], i) for x, i in pairs]
+        return new
 
+    def entry(self, position: int, rules: GroupRules) -> Entry:
+        """How the parameter at this position is trained, with the type and shape that it has now."""
+        param, found = self.params[position], self._routes[position]
+        parameter = _parameters.as_it_is_now(self._completed[self.places[param]], param)
+        pruned = self._pruned[self.places[param]]
+        return Entry(parameter, found, rules.rule(found), pruned, self._recipe.kahan)
 
-def _members(tables: Tables) -> list[Tensor]:
-    return functools.reduce(operator.iadd, [table["params"] for table in tables], [])
+    def _replacements(self, new: "ParameterTable") -> Iterator[tuple[Tensor, Tensor]]:
+        """Pairs of tensors with the same position: in all the groups, or else in one of them."""
+        if len(new.params) == len(self.params):
+            yield from zip(self.params, new.params, strict=True)
+            return
+        before = {id(group): members for group, members in self._groups}
+        for group, members in new._groups:
+            if len(before.get(id(group), ())) == len(members):
+                yield from zip(before.get(id(group), ()), members, strict=True)
 
+    def _describe_newcomers(self, added: Mapping[Tensor, Parameter | None]) -> None:
+        """Two models' parameters may have one name. The later then goes by its place too."""
+        taken = {parameter.name for parameter in self.described}
+        for group, members in self._groups:
+            names = group.get("param_names", ())
+            for position, param in enumerate(members):
+                if param in self.places:
+                    continue
+                place = self.places[param] = len(self.described)
+                name = names[position] if len(names) == len(members) else _parameters.unnamed(place)
+                parameter = added.get(param) or _parameters.of_named([(name, param)])[param]
+                if parameter.name in taken:
+                    unique = f"{parameter.name}#{place}"
+                    parameter = replace(parameter, names=(unique, *parameter.names))
+                taken.add(parameter.name)
+                self.described.append(parameter)
 
-def _distinct(described: Sequence[Parameter]) -> list[Parameter]:
-    """Two models' parameters may have one name. The later then goes by its position too."""
-    seen, result = set(), []
-    for position, parameter in enumerate(described):
-        if parameter.name in seen:
-            parameter = replace(parameter, names=(f"{parameter.name}#{position}", *parameter.names))
-        seen.add(parameter.name)
-        result.append(parameter)
-    return result
-
-
-def _refuse_flattened(
-    recipe: Recipe, params: Sequence[Tensor], described: Sequence[Parameter]
-) -> None:
-    pairs = zip(params, described, strict=True)
-    flat = next((parameter for param, parameter in pairs if _parameters.is_flattened(param)), None)
-    if flat is None:
-        return
-    rules = (recipe.rule, *(recipe.overrides or {}).values())
-    needs = [type(rule).__name__ for rule in rules if rule.view(Layout((2, 2), "oi"))]
-    needs += ["pruning"] if recipe.prune else []
-    needs += ["the gradient norm"] if recipe.clip or recipe.guarded else []
-    if needs:
-        raise ValueError(
-            f"{flat.name} is a flattened shard, as FSDP1 and ZeRO-3 make them, but {needs[0]} "
-            "needs whole tensors with their shapes. Shard with FSDP2's fully_shard instead"
-        )
+    def _refuse_flattened(self, strangers: Sequence[Tensor]) -> None:
+        """FSDP1 and ZeRO-3 mark their flat pieces. ZeRO-1 and -2 just put them into the groups."""
+        recipe, present = self._recipe, {self.places[param] for param in self.params}
+        rules = (recipe.rule, *(recipe.overrides or {}).values())
+        needs = [type(rule).__name__ for rule in rules if rule.view(Layout((2, 2), "oi"))]
+        needs += ["pruning"] if recipe.prune else []
+        flat = next(filter(_parameters.is_flattened, self.params), None)
+        if flat is not None:
+            needs += ["the gradient norm"] if recipe.clip or recipe.guarded else []
+        elif any(len(x.shape) > 1 for i, x in enumerate(self.described) if i not in present):
+            flat = next((param for param in strangers if param.ndim == 1), None)
+            needs += ["an override"] if recipe.overrides else []
+        if flat is not None and needs:
+            raise ValueError(
+                f"{self.described[self.places[flat]].name} is a flattened shard, as FSDP1 and ZeRO "
+                f"make them, but {needs[0]} needs whole tensors with their shapes. Shard with "
+                "FSDP2's fully_shard instead"
+            )

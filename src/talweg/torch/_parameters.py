@@ -62,15 +62,18 @@ def unwrap(model: nn.Module) -> nn.Module:
 
 
 def as_it_is_now(parameter: Parameter, tensor: Tensor) -> Parameter:
-    """A description, after `.to()` and the like."""
-    now = xp.dtype(tensor), str(tensor.device)
-    if tuple(tensor.shape) != parameter.shape:
+    """A description, after `.to()`, a resizing and the like."""
+    shape, dtype, device = tuple(tensor.shape), xp.dtype(tensor), str(tensor.device)
+    if len(shape) != len(parameter.shape):
         raise ValueError(
-            f"{parameter.name} had shape {parameter.shape} and now has {tuple(tensor.shape)}, "
-            "which its state does not fit; build a new optimiser"
+            f"{parameter.name} had shape {parameter.shape} and now has {shape}, so its axes have "
+            "lost their meaning; build a new optimiser"
         )
-    same = now == (parameter.dtype, parameter.device)
-    return parameter if same else replace(parameter, dtype=now[0], device=now[1])
+    if (shape, dtype, device) == (parameter.shape, parameter.dtype, parameter.device):
+        return parameter
+    return replace(
+        parameter, layout=replace(parameter.layout, shape=shape), dtype=dtype, device=device
+    )
 
 
 def is_flattened(tensor: Tensor) -> bool:

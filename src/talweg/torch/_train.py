@@ -52,35 +52,35 @@ class _TrainStep:
         self._loss_fn, self._model, self._optimizer, self._parts = loss_fn, model, optimizer, parts
         self._ddp, params = find_ddp(model), self._params()
         self._device, sharded = params[0].device, any(map(shards.is_sharded, params))
-        group = self._ddp.process_group if self._ddp else optimizer._process_group
+        group = self._ddp.process_group if self._ddp else optimizer._training.process_group
         if group is None and not sharded and distributed.is_available():
             group = distributed.group.WORLD
-        team = Collectives.find(group, params)
-        self._team = team if team and team.size > 1 else None
+        ranks = Collectives.find(group, params)
+        self._ranks = ranks if ranks and ranks.size > 1 else None
         clip = optimizer.recipe.clip
-        self._own_clip = clip if self._team and clip and clip.per_replica else None
+        self._own_clip = clip if self._ranks and clip and clip.per_replica else None
         if self._own_clip and sharded:
             raise ValueError(
                 "Clip(per_replica=True) needs each replica's own gradient, but a sharded model "
                 "averages them during the backward pass. Use DDP, or clip after the average"
             )
-        self._averages = bool(self._team and (self._own_clip or not (self._ddp or sharded)))
+        self._averages = bool(self._ranks and (self._own_clip or not (self._ddp or sharded)))
 
     def __call__(self, batch: Batch) -> tuple[Tensor, Tensor]:
         _modes.refuse_graph_capture()
         examples = _size(batch)
         weight: Any = 1.0
-        if self._team:  # this rank's weight in an even average, which may stay on the device
+        if self._ranks:  # this rank's weight in an even average, which may stay on the device
             count = torch.full((), examples, dtype=torch.float64, device=self._device)
-            weight = examples * self._team.size / self._team.total(count)
+            weight = examples * self._ranks.size / self._ranks.total(count)
         self._optimizer.zero_grad()
         loss = self._backward(batch, examples, 1.0 if self._averages else weight)
         clipped_norm = None
-        if self._team:
-            loss = self._team.total((loss * weight / self._team.size).to(loss.dtype))
+        if self._ranks:
+            loss = self._ranks.total((loss * weight / self._ranks.size).to(loss.dtype))
             if self._averages:
-                share = weight / self._team.size
-                clipped_norm = _average(self._params(), share, self._own_clip, self._team)
+                share = weight / self._ranks.size
+                clipped_norm = _average(self._params(), share, self._own_clip, self._ranks)
         request = self._optimizer._request = Request(clipped_norm)
         try:
             self._optimizer.step()
@@ -114,7 +114,7 @@ class _TrainStep:
 
 @torch.no_grad()
 def _average(
-    params: Sequence[Tensor], share: Any, clip: Clip | None, team: Collectives
+    params: Sequence[Tensor], share: Any, clip: Clip | None, ranks: Collectives
 ) -> Tensor | None:
     """Give every rank the average gradient, in one collective. A weight that none used keeps None.
 
@@ -126,7 +126,7 @@ def _average(
     flat = torch.cat([grad.reshape(-1).to(dtype) for grad in grads])
     versions = [flat * clip.factor(xp, global_norm(xp, [flat])), flat] if clip else [flat]
     used = flat.new_tensor([param.grad is not None for param in params])
-    everything = team.total(torch.cat([*(x * share for x in versions), used]))
+    everything = ranks.total(torch.cat([*(x * share for x in versions), used]))
     average, *unclipped, used = everything.split([len(flat)] * len(versions) + [len(params)])
     pieces = average.split([param.numel() for param in params])
     for param, grad, piece, users in zip(params, grads, pieces, used.tolist(), strict=True):

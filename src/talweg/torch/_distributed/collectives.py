@@ -34,7 +34,7 @@ class Collectives:
 
     @classmethod
     def find(cls, group: Any, params: Sequence[Tensor]) -> "Collectives | None":
-        """The team of the given group, or else of the parameters' largest mesh."""
+        """Those of the given group, or else of the parameters' largest mesh."""
         replicates = group is not None
         meshes: list[Any] = [p.device_mesh for p in params if shards.is_sharded(p)]  # type: ignore[attr-defined]
         if group is None and meshes:
@@ -112,9 +112,12 @@ class Collectives:
         return buffer, list(map(sum, sizes)), places
 
 
+def is_distributed() -> bool:
+    return distributed.is_available() and distributed.is_initialized()
+
+
 def world_size() -> int:
-    joined = distributed.is_available() and distributed.is_initialized()
-    return distributed.get_world_size() if joined else 1
+    return distributed.get_world_size() if is_distributed() else 1
 
 
 def find_ddp(model: object) -> nn.parallel.DistributedDataParallel | None:

@@ -33,23 +33,27 @@ class Ownership:
 
     def __init__(
         self,
-        team: Collectives,
+        collectives: Collectives,
         entries: Sequence[Entry],
         params: Sequence[Tensor],
         settled: Mapping[str, int],
     ) -> None:
         """The entries that have an owner in `settled`, by name, keep it."""
-        self.team, self._entries, self._device = team, entries, params[0].device
+        self.collectives, self._entries, self._device = collectives, entries, params[0].device
+        self.size, self._rank = collectives.size, collectives.rank
         self.sharded = {index for index, param in enumerate(params) if shards.is_sharded(param)}
         costs = {
             index: _cost(entry)
             for index, entry in enumerate(entries)
             if entry.view
-            and (index in self.sharded or (team.replicates and isinstance(entry.rule, MatrixRule)))
+            and (
+                index in self.sharded
+                or (collectives.replicates and isinstance(entry.rule, MatrixRule))
+            )
         }
         known = {i: settled[entries[i].name] for i in costs if entries[i].name in settled}
-        self.owners = balance(costs, team.size, known)
-        self.weights = [shards.pieces(param) / team.size for param in params]
+        self.owners = balance(costs, collectives.size, known)
+        self.shares = [shards.pieces(param) / collectives.size for param in params]
         """The share of each entry's squared norm that this rank adds to the total."""
         self._boxes = {
             index: self._find_boxes(entries[index], params[index])
@@ -59,14 +63,31 @@ class Ownership:
 
     @property
     def elsewhere(self) -> frozenset[int]:
-        return frozenset(index for index, owner in self.owners.items() if owner != self.team.rank)
+        return frozenset(index for index, owner in self.owners.items() if owner != self._rank)
 
-    def assemble(self, weights: Weights) -> Weights:
-        """The weights, with whole tensors for the shards of each entry that this rank owns."""
+    def rounds(self, limit: int) -> list[list[int]]:
+        """The owned entries in batches, so that an exchange of each moves about `limit` bytes."""
+        rounds: list[list[int]] = [[]]
+        filling, filled = [0] * self.size, [0] * self.size
+        for index, owner in self.owners.items():
+            size = self._entries[index].weight_bytes
+            if filled[owner] and filled[owner] + size > limit // self.size:
+                filling[owner], filled[owner] = filling[owner] + 1, 0
+            if filling[owner] == len(rounds):
+                rounds.append([])
+            rounds[filling[owner]].append(index)
+            filled[owner] += size
+        return rounds
+
+    def assembled_here(self, indices: Sequence[int]) -> list[int]:
+        return [i for i in indices if i in self.sharded and self.owners[i] == self._rank]
+
+    def assemble(self, weights: Weights, indices: Sequence[int]) -> Weights:
+        """The weights, with whole tensors for the shards of those entries that this rank owns."""
         whole = {key: TensorList(column) for key, column in weights.items()}
         places = [
             (key, index)
-            for index in sorted(self.sharded & self.owners.keys())
+            for index in sorted(self.sharded.intersection(indices))
             for key in ("grad", "param", "mask")
             if key == "grad" or weights[key][index] is not None
         ]
@@ -75,22 +96,24 @@ class Ownership:
             x = weights[key][index]
             return torch.zeros_like(weights["param"][index]) if x is None else x
 
-        parcels = [Transfer(index, self.owners[index], part(key, index)) for key, index in places]
-        for (key, index), x in zip(places, self.collect(parcels), strict=True):
+        transfers = [Transfer(index, self.owners[index], part(key, index)) for key, index in places]
+        for (key, index), x in zip(places, self.collect(transfers), strict=True):
             whole[key][index] = None if weights[key][index] is None else x
         return whole
 
-    def share(self, updated: Sequence[Tensor], parts: Sequence[Tensor]) -> None:
-        """Bring the owners' new weights into every rank's `parts`."""
-        parcels = [Transfer(index, owner, parts[index]) for index, owner in self.owners.items()]
-        mine = [updated[x.entry] if x.owner == self.team.rank else None for x in parcels]
-        self.deliver(parcels, mine)
+    def share(
+        self, updated: Sequence[Tensor], parts: Sequence[Tensor], indices: Sequence[int]
+    ) -> None:
+        """Bring the owners' new weights of those entries into every rank's `parts`."""
+        transfers = [Transfer(index, self.owners[index], parts[index]) for index in indices]
+        mine = [updated[x.entry] if x.owner == self._rank else None for x in transfers]
+        self.deliver(transfers, mine)
 
-    def collect(self, parcels: Sequence[Transfer]) -> list[Tensor | None]:
-        """The whole array of each parcel at its owner, and None at the other ranks."""
-        me, wholes = self.team.rank, []
+    def collect(self, transfers: Sequence[Transfer]) -> list[Tensor | None]:
+        """The whole array of each transfer at its owner, and None at the other ranks."""
+        me, wholes = self._rank, []
         sends, receives = defaultdict(list), defaultdict(list)
-        for index, owner, part in parcels:
+        for index, owner, part in transfers:
             whole = part if owner == me else None
             if boxes := self._boxes.get(index):
                 holders = [rank for rank, box in enumerate(boxes) if boxes.index(box) == rank]
@@ -101,41 +124,41 @@ class Ownership:
                     for rank in holders:
                         receives[rank].append(whole[boxes[rank]])
             wholes.append(whole)
-        if any(parcel.entry in self._boxes for parcel in parcels):
-            self.team.exchange(sends, receives, self._device)
+        if any(transfer.entry in self._boxes for transfer in transfers):
+            self.collectives.exchange(sends, receives, self._device)
         return wholes
 
-    def deliver(self, parcels: Sequence[Transfer], wholes: Sequence[Tensor | None]) -> None:
-        """Overwrite every rank's part of each parcel from its owner's whole array."""
-        me = self.team.rank
+    def deliver(self, transfers: Sequence[Transfer], wholes: Sequence[Tensor | None]) -> None:
+        """Overwrite every rank's part of each transfer from its owner's whole array."""
+        me = self._rank
         sends, receives = defaultdict(list), defaultdict(list)
-        for (index, owner, part), whole in zip(parcels, wholes, strict=True):
+        for (index, owner, part), whole in zip(transfers, wholes, strict=True):
             if whole is not part:
                 receives[owner].append(part)
             if whole is not None:
                 boxes = self._boxes.get(index)
-                for rank in range(self.team.size):
+                for rank in range(self.size):
                     if rank != me or whole is not part:
                         sends[rank].append(whole[boxes[rank]] if boxes else whole)
-        if parcels:
-            self.team.exchange(sends, receives, self._device)
+        if transfers:
+            self.collectives.exchange(sends, receives, self._device)
 
     def total(self, *values: Tensor | float) -> Tensor:
         """The sum of each value over the ranks."""
         wide = [xp.astype(x, "float64").to(self._device, non_blocking=True) for x in values]
-        return self.team.total(torch.stack(wide))
+        return self.collectives.total(torch.stack(wide))
 
     def _find_boxes(self, entry: Entry, param: Tensor) -> list[shards.Box]:
         try:
             boxes = shards.boxes(param)
         except NotImplementedError as error:
             raise NotImplementedError(f"{entry.name}: {error}") from None
-        if boxes.keys() != set(self.team.global_ranks):
+        if boxes.keys() != set(self.collectives.global_ranks):
             raise NotImplementedError(
                 f"{entry.name} is sharded over other ranks than the rest of the model; only "
                 "element-wise rules without pruning can train it"
             )
-        return [boxes[rank] for rank in self.team.global_ranks]
+        return [boxes[rank] for rank in self.collectives.global_ranks]
 
 
 def balance(costs: Mapping[int, int], ranks: int, settled: Mapping[int, int]) -> dict[int, int]:

@@ -7,9 +7,17 @@ from collections.abc import Iterator, Sequence
 import torch
 
 from talweg.torch._kernels import native, threads
-from talweg.torch._kernels.kernel import TILE_ELEMENTS, TILE_FIELDS, Grid, Kernel, Launcher, Line, Write
-from talweg.torch._kernels.tables import address_word, number_word
+from talweg.torch._kernels.kernel import (
+    TILE_ELEMENTS,
+    TILE_FIELDS,
+    Grid,
+    Kernel,
+    Launcher,
+    Line,
+    Write,
+)
 from talweg.torch._kernels.spelling import OPERATORS, indent
+from talweg.torch._kernels.tables import address_word, number_word
 
 NAME = "Numba"
 

@@ -10,8 +10,8 @@ from typing import Any
 import torch
 
 from talweg.torch._kernels.kernel import TILE_FIELDS, Grid, Kernel, Launcher, Line, Write
-from talweg.torch._kernels.tables import address_word, number_word
 from talweg.torch._kernels.spelling import OPERATORS, indent
+from talweg.torch._kernels.tables import address_word, number_word
 from talweg.torch._kernels.trace import Unfusable
 
 NAME = "Triton"

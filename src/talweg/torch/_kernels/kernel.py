@@ -18,7 +18,9 @@ from talweg.torch._kernels.tables import upload
 TILE_ELEMENTS = 16_384
 TILE_FIELDS = ("tensor", "start", "stride", "item", "first", "height", "width")
 
-Kind: TypeAlias = Literal["scattered", "gathered", "stack", "row", "column", "item", "uniform", "sums"]
+Kind: TypeAlias = Literal[
+    "scattered", "gathered", "stack", "row", "column", "item", "uniform", "sums"
+]
 How: TypeAlias = Literal["store", "rows", "columns", "all"]
 
 
@@ -116,9 +118,7 @@ class Grid:
         return cls(_table(tensor, start, 0, 0, 0, 1, width), Stack((), device, tensor))
 
     @classmethod
-    def matrices(
-        cls, places: Sequence[tuple[np.ndarray, int]], stack: Stack, tall: int
-    ) -> "Grid":
+    def matrices(cls, places: Sequence[tuple[np.ndarray, int]], stack: Stack, tall: int) -> "Grid":
         """Tiles `tall` rows high, given where each tensor's matrices start, and its row stride."""
         counts, (rows, columns) = [len(origins) for origins, _ in places], stack.shape[-2:]
         tensor = np.repeat(np.arange(len(places)), counts)[:, None]

@@ -1,163 +1,136 @@
-"""Sorts the parameters of a plan into jobs, and hands each its tensors."""
+"""Sorts parameters into jobs, and hands each job its state."""
 
 import itertools
-import warnings
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Container, Hashable, Iterator, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
-from torch import Tensor
+import torch
 
-from talweg.engine.plan import Entry, Member, Plan
-from talweg.layout import View
+from talweg.engine.buckets import Bucket, Member, make_buckets
+from talweg.engine.plan import Entry
 from talweg.ops.torch import xp
-from talweg.rules.base import State
 from talweg.torch._step import tensors
-from talweg.torch._step.jobs import ElementwiseJob, Job, StackedJob, Staged, Weights
-from talweg.torch._step.tensors import TensorList
-from talweg.torch._step.update import Setting
-
-Counts = Sequence[int] | np.ndarray
-Settings = Callable[[int], Setting]
-"""The setting of an entry, by its index."""
+from talweg.torch._step.blocks import Blocks, is_arranged
+from talweg.torch._step.inputs import structure
+from talweg.torch._step.jobs import ElementwiseJob, Job, Likeness, StackedJob, Weights
+from talweg.torch._step.state import InPlaceState
 
 # The reasons for the eager path that the user has chosen.
-_NOT_FUSED, _LAZY = "fused=False", "only the rows of a lazy gradient are updated"
+NOT_FUSED, LAZY = "fused=False", "only the rows of a lazy gradient are updated"
 
 
-class Stepper:
-    """Updates the entries whose `slots` are here: one table for each of the plan's buckets.
+@dataclass
+class Compilation:
+    """What outlives an executor: whether to fuse, the programs, and the warnings already given."""
 
-    The parameters must keep their types, shapes and strides, and the gradients and element-wise
-    slots must be laid out like them. Parameters and gradients may move in memory; slots may not.
-    `warned` collects the reasons for the eager path that the user has been told of.
+    fused: bool
+    programs: dict[Hashable, dict[Any, Any]] = field(default_factory=dict)
+    warned: set[str] = field(default_factory=set)
+
+
+class Batcher:
+    """Makes the jobs of the entries at `indices`, in buckets of about `limit` bytes.
+
+    The parameters must keep their types, shapes and strides, and the gradients must be laid out
+    like them. Parameters and gradients may move in memory; state may not.
     """
 
-    def __init__(self, plan: Plan, slots: Sequence[State], fused: bool, warned: set[str]) -> None:
-        self._plan, self._slots, self._fused, self._warned = plan, slots, fused, warned
-        self._here = sorted({member.entry for bucket in plan.buckets for member in bucket.members})
-        self._programs: dict[Hashable, dict[Any, Any]] = {}
-        self._addresses: list[int] = []
-        self._shared: set[int] = set()
-        self._sorted_for: object = None
+    def __init__(
+        self,
+        entries: Sequence[Entry],
+        indices: Sequence[int],
+        limits: dict[torch.device, int],
+        compilation: Compilation,
+    ) -> None:
+        self._entries, self._limits, self._compilation = entries, limits, compilation
+        by_rule = {id(entries[i].rule): entries[i].rule for i in indices}
+        structures = {key: structure(rule) for key, rule in by_rule.items()}
+        self._structures = {i: structures[id(entries[i].rule)] for i in indices}
+        self._flat = [i for i in indices if entries[i].stacks and not entries[i].view]
+        self.buckets: list[Bucket] = []
+        for device, limit in limits.items():
+            viewed = [i for i in indices if entries[i].view and self._device(i) == device]
+            self.buckets += make_buckets(entries, viewed, self._kind, limit)
+        self._sorted_for: tuple[object, object] = (None, None)
         self._jobs: list[Job] = []
-        self._rearranged: dict[int, View] = {}
 
-    def stage(
-        self, weights: Weights, counts: Counts, settings: Settings, kinds: object
-    ) -> Iterator[Staged]:
-        """The update, part by part. `kinds` is a new object when other gradients are present."""
-        self._check_memory(weights["param"])
-        if kinds is not self._sorted_for:
-            self._jobs, self._sorted_for = list(self._sort(weights, counts)), kinds
-            self._rearranged = {
-                index: view
-                for job in self._jobs
-                if isinstance(job, StackedJob)
-                for index, view in zip(job.indices, job.views, strict=True)
-                if not _is_arranged(weights["param"][index], view)
-            }
-        weights, copies = _arrange(weights, self._rearranged)
-        for job in self._jobs:
-            setting = settings(job.indices[0])
-            if job.on_cuda:
-                self._warn_if_eager(job, setting)
-            yield from job.stage(weights, setting)
-        if copies:
-            yield Staged(lambda: [own.copy_(copy) for own, copy in copies])
+    def jobs(
+        self, weights: Weights, state: InPlaceState, kinds: object, shared: Container[int]
+    ) -> list[Job]:
+        """`kinds` is a new object when other gradients are present, and so is `shared`, the
+        entries whose memory reaches into another's, when they change.
+        """
+        if kinds is not self._sorted_for[0] or shared is not self._sorted_for[1]:
+            self._jobs, self._sorted_for = list(self._sort(weights, state, shared)), (kinds, shared)
+        return self._jobs
 
-    def paths(self, weights: Weights, settings: Settings) -> dict[int, str]:
-        """How each entry would be updated, and why."""
-        self._check_memory(weights["param"])
-        paths = {}
-        for job in self._sort(weights, [0] * len(self._plan.entries)):
-            paths.update(dict.fromkeys(job.indices, job.path(settings(job.indices[0]))))
-        return paths
+    def _device(self, index: int) -> torch.device:
+        return torch.device(self._entries[index].parameter.device)
 
-    def _warn_if_eager(self, job: Job, setting: Setting) -> None:
-        """On CUDA the eager path is several times slower, and nothing else would show it."""
-        reason = job.program(setting)
-        if isinstance(reason, str) and reason not in (_NOT_FUSED, _LAZY, *self._warned):
-            self._warned.add(reason)
-            warnings.warn(
-                f"talweg updates {job.first.name} without a fused kernel, which is slower: "
-                f"{reason}. explain() shows the path of each parameter.",
-                RuntimeWarning,
-                stacklevel=2,
-            )
+    def _kind(self, index: int) -> Hashable:
+        """A refresh takes its settings from one rule, so it keeps to one group."""
+        entry = self._entries[index]
+        return self._structures[index], entry.dtype, entry.preconditioned and entry.route
 
-    def _check_memory(self, params: TensorList) -> None:
-        if (addresses := params.addresses()) == self._addresses:
+    def _sort(self, weights: Weights, state: InPlaceState, shared: Container[int]) -> Iterator[Job]:
+        """Neighbours in a bucket share a job if they have gradients and are alike."""
+        flat: dict[Likeness, list[int]] = {}
+        for index in self._flat:
+            if like := self._likeness(index, weights, shared):
+                flat.setdefault(like, []).append(index)
+        for like, indices in flat.items():
+            sizes = [weights["param"][index].numel() for index in indices]
+            keys = self._entries[indices[0]].slots_of(0).items()
+            slots = {name: [state.arrays[index][key] for index in indices] for name, key in keys}
+            yield ElementwiseJob(*self._common(like, indices, None), sizes, slots)
+        for bucket in self.buckets:
+            for like, run in itertools.groupby(
+                bucket.members, lambda member: self._likeness(member.entry, weights, shared)
+            ):
+                for members, blocks in self._cut(bucket, list(run)) if like else ():
+                    common = self._common(like, [x.entry for x in members], bucket.shape[1:])
+                    stacks = {name: x[blocks] for name, x in state.stacks[id(bucket)].items()}
+                    yield StackedJob(*common, members, stacks)
+
+    def _cut(self, bucket: Bucket, run: list[Member]) -> Iterator[tuple[list[Blocks], slice]]:
+        """The members' blocks with their place in the bucket. One too large for it comes in parts."""
+
+        def blocks(member: Member, start: int, stop: int) -> Blocks:
+            view = self._entries[member.entry].view
+            assert view is not None
+            return Blocks(member.entry, view, member.stack, start, stop)
+
+        limit, length = self._limits[self._device(run[0].entry)], bucket.shape[0]
+        if bucket.nbytes <= limit:
+            whole = [blocks(member, 0, member.blocks.stop - member.blocks.start) for member in run]
+            yield whole, slice(run[0].blocks.start, run[-1].blocks.stop)
             return
-        here = [params[index] for index in self._here]
-        for index, param in zip(self._here, here, strict=True):
-            if not tensors.is_allocated(param):
-                raise ValueError(f"the memory of {self._plan.entries[index].name} has been freed")
-        shared = {self._here[position] for position in tensors.overlapping(here)}
-        if shared != self._shared:
-            self._shared, self._sorted_for = shared, None
-        self._addresses = addresses
+        parts = -(-length // max(length * limit // bucket.nbytes, 1))
+        for start, stop in itertools.pairwise(length * i // parts for i in range(parts + 1)):
+            yield [blocks(run[0], start, stop)], slice(start, stop)
 
-    def _sort(self, weights: Weights, counts: Counts) -> Iterator[Job]:
-        """Members share a job if they have gradients, and agree in count, types and path."""
-        entries = self._plan.entries
+    def _common(self, like: Any, indices: list[int], block: Hashable) -> tuple[Any, Any, Any, Any]:
+        programs = self._compilation.programs.setdefault((like, block), {})
+        return like, programs, indices, [self._entries[index].route for index in indices]
 
-        def likeness(member: Member) -> Any:
-            index = member.entry
-            if weights["grad"][index] is None:
-                return None
-            given = {key: x for key, column in weights.items() if (x := column[index]) is not None}
-            types = tuple((key, xp.dtype(x)) for key, x in given.items())
-            obstacle = self._obstacle(index, given["param"], given["grad"])
-            return entries[index].route, types, given["param"].device, obstacle, counts[index]
-
-        flat: dict[Any, list[tuple[int, State]]] = {}
-        for bucket, slots in zip(self._plan.buckets, self._slots, strict=True):
-            for key, run in itertools.groupby(bucket.members, likeness):
-                members = list(run)
-                indices = [member.entry for member in members]
-                if key and bucket.first.view:
-                    views = [view for index in indices if (view := entries[index].view)]
-                    blocks = slice(members[0].blocks.start, members[-1].blocks.stop)
-                    part = {name: x[blocks] for name, x in slots.items()}
-                    yield StackedJob(*self._job(key, indices, bucket.shape), members, views, part)
-                elif key:
-                    flat.setdefault(key, []).append((indices[0], slots))
-        for key, found in flat.items():
-            columns = {name: [slots[name] for _, slots in found] for name in found[0][1]}
-            yield ElementwiseJob(*self._job(key, [index for index, _ in found], None), columns)
-
-    def _job(
-        self, key: Any, indices: list[int], shape: Hashable
-    ) -> tuple[Entry, Any, Any, Any, Any, Any]:
-        route, types, device, obstacle, _ = key
-        programs = self._programs.setdefault((route, types, device, shape), {})
-        return self._plan.entries[indices[0]], indices, dict(types), device, obstacle, programs
-
-    def _obstacle(self, index: int, param: Tensor, grad: Tensor) -> str | None:
-        entry = self._plan.entries[index]
+    def _likeness(self, index: int, weights: Weights, shared: Container[int]) -> Likeness | None:
+        entry, grad, param = self._entries[index], weights["grad"][index], weights["param"][index]
+        if grad is None:
+            return None
+        given = ((key, x) for key, column in weights.items() if (x := column[index]) is not None)
         obstacles = {
-            _NOT_FUSED: not self._fused,
-            _LAZY: grad.is_sparse,
+            NOT_FUSED: not self._compilation.fused,
+            LAZY: grad.is_sparse,
             "it is a tensor subclass": not tensors.is_plain(param),
-            "it shares memory with another parameter": index in self._shared,
+            "it shares memory with another parameter": index in shared,
             "its strides leave gaps": not entry.view and not tensors.is_dense(param),
         }
-        return next((reason for reason, holds in obstacles.items() if holds), None)
-
-
-def _arrange(
-    weights: Weights, views: Mapping[int, View]
-) -> tuple[Weights, list[tuple[Tensor, Tensor]]]:
-    """Put these entries in the order of their views. Also gives the copies to write back."""
-    arranged, copies = {key: TensorList(x) for key, x in weights.items()} if views else weights, []
-    for (index, view), (key, column) in itertools.product(views.items(), arranged.items()):
-        if column[index] is not None:
-            own = column[index].permute(view.order)
-            column[index] = own.contiguous()
-            copies += [(own, column[index])] if key in ("param", "carry") else []
-    return arranged, copies
-
-
-def _is_arranged(param: Tensor, view: View) -> bool:
-    return param.is_contiguous() and param.permute(view.order).is_contiguous()
+        return Likeness(
+            self._structures[index],
+            tuple([(key, xp.dtype(x)) for key, x in given]),
+            entry.dtype,
+            param.device,
+            next((reason for reason, holds in obstacles.items() if holds), None),
+            gathered=bool(entry.view and not is_arranged(param, entry.view)),
+        )

@@ -1,234 +1,288 @@
-"""One step from end to end: clip, guard, update, exchange, prune."""
+"""One step in place, from end to end: check, judge, update, exchange, prune, count."""
 
-import functools
-import math
-import operator
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+import warnings
+from collections.abc import Container, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from talweg.clipping import Clip
 from talweg.engine import phases
 from talweg.engine.phases import Verdict
-from talweg.engine.plan import Entry, Plan
+from talweg.engine.plan import Plan
 from talweg.engine.routing import Route
 from talweg.ops import host
 from talweg.ops.torch import xp
-from talweg.pruning import masks as pruning
-from talweg.torch import _kernels
+from talweg.torch import _kernels, _modes
 from talweg.torch._distributed import shards
 from talweg.torch._distributed.collectives import Collectives
 from talweg.torch._distributed.ownership import Ownership
-from talweg.torch._groups import Groups
-from talweg.torch._loss_scaling import Scaling
+from talweg.torch._kernels.tables import upload_tables
 from talweg.torch._step import tensors
-from talweg.torch._step.batching import Settings, Stepper
+from talweg.torch._step.batching import LAZY, NOT_FUSED, Batcher, Compilation
 from talweg.torch._step.gradients import Gradients
+from talweg.torch._step.inputs import Rules, StepInputs
 from talweg.torch._step.interrupts import Uninterrupted
-from talweg.torch._step.jobs import Staged, columns
-from talweg.torch._step.masks import count_kept, renew_masks
-from talweg.torch._step.state import Found, Ledger
-from talweg.torch._step.step_counter import Books
+from talweg.torch._step.jobs import Task, Weights
+from talweg.torch._step.masks import Masks
+from talweg.torch._step.state import InPlaceState, Table
+from talweg.torch._step.step_counter import Outcome, StepCounter
 from talweg.torch._step.tensors import TensorList
-from talweg.torch._step.update import Setting
+from talweg.torch._step.workspace import Workspace, Writer
 
 MAIN = Route(group=0, override=None, companion=False)
-
-_GRAD = operator.attrgetter("grad")
-_STAGE_BYTES = 2**30  # of the eager path's results, which wait until all of them are computed
+"""The route whose rate is reported."""
 
 
-class Run:
-    """Steps these very tensors. When they or their rules change, a new run takes over the state."""
+class Executor:
+    """Applies a plan to given tensors, in place. When they change, a new one takes over the state.
+
+    Args:
+        tables: Each parameter's state, which is completed here: see `InPlaceState`.
+        collectives: The ranks that train these parameters together, if there are several.
+        owners: By name, the ranks that already hold the state of some of them.
+        borrowed: The ids of the tensors in `tables` that must be copied, and not written to.
+    """
 
     def __init__(
         self,
-        groups: Groups,
-        entries: Sequence[Entry],
+        plan: Plan,
         params: Sequence[Tensor],
-        found: Sequence[Found],
+        tables: Sequence[Table],
+        compilation: Compilation,
         *,
-        team: Collectives | None,
-        owners: Mapping[str, int],
-        fused: bool,
-        copy: bool,
-        warned: set[str],
+        collectives: Collectives | None = None,
+        owners: Mapping[str, int] | None = None,
+        borrowed: Container[int] = (),
     ) -> None:
-        self.params, self._groups, self._recipe = params, groups, groups.recipe
-        self.division = Ownership(team, entries, params, owners) if team and params else None
-        elsewhere = self.division.elsewhere if self.division else frozenset()
-        self.plan = Plan(self._recipe, entries, batch_all=True, elsewhere=elsewhere)
-        self.owners = self.division.owners if self.division else {}
-        self.ledger = Ledger(self.plan, params, found, copy=copy, whole=self.owners)
-        self._stepper = Stepper(self.plan, self.ledger.slots, fused, warned)
+        self.plan, self.params, self._compilation = plan, params, compilation
+        entries, everyone = plan.entries, range(len(params))
+        self.ownership = ownership = (
+            Ownership(collectives, entries, params, owners or {})
+            if collectives and params
+            else None
+        )
+        self.owners = ownership.owners if ownership else {}
+        elsewhere = ownership.elsewhere if ownership else frozenset()
+        self.workspace = Workspace(plan, params, [i for i in everyone if i not in elsewhere])
+        # The entries that single ranks own are updated and exchanged in rounds of bounded size.
+        rounds = ownership.rounds(max(self.workspace.limits.values())) if ownership else [[]]
+        self._rounds: list[tuple[list[int], Batcher]] = []
+        for owned in rounds:
+            mine = [] if self._rounds else [index for index in everyone if index not in self.owners]
+            mine = sorted(mine + [index for index in owned if index not in elsewhere])
+            self._rounds.append((owned, Batcher(entries, mine, self.workspace.limits, compilation)))
+        buckets = [bucket for _, batcher in self._rounds for bucket in batcher.buckets]
+        self.state = InPlaceState(
+            entries,
+            params,
+            tables,
+            buckets,
+            elsewhere=elsewhere,
+            whole=self.owners,
+            borrowed=borrowed,
+        )
+        self._masks = Masks(plan, self.state, ownership) if any(plan.pruned()) else None
+        self._extras = {
+            k: TensorList(x.get(k) for x in self.state.arrays) for k in ("mask", "carry")
+        }
         self._locals = self._local(params)
-        self.device_types = {x.device.type for x in self._locals}
-        self._forms = tensors.Signatures(self._locals)
-        self._gradients = Gradients(entries, self._locals, self._recipe.lazy, fused)
-        self._kept = count_kept(self.ledger.masks, self.division)
+        self._device_types = {x.device.type for x in self._locals}
+        self._signatures = tensors.Signatures(self._locals)
+        self._gradients = Gradients(entries, self._locals, plan.recipe.lazy, compilation.fused)
+        self._addresses: list[int] = []
+        self._shared: set[int] = set()
 
-    def suits(self, state: Mapping[Tensor, Found]) -> bool:
-        """Whether the parameters still have their forms, and the state is still this run's."""
-        if self.division:
+    def still_fits(self) -> bool:
+        """Whether the parameters have their types, shapes and strides, and the state its place."""
+        if self.ownership:
             self._locals[:] = self._local(self.params)
-        return self._forms.match(self._locals) and self.ledger.is_shown_in(state)
+        return self._signatures.match(self._locals) and not self.state.has_moved()
 
     def step(
-        self, books: Books, measure: bool, clipped_norm: Tensor | None, scaling: Scaling | None
+        self,
+        grads: Iterable[Tensor | None],
+        rules: Rules,
+        counter: StepCounter,
+        *,
+        measure: bool = False,
+        clipped_norm: Tensor | None = None,
+        overflowed: Tensor | None = None,
     ) -> Any:
-        """Apply the parameters' gradients, and return their norm if it was measured.
+        """Apply the gradients, and return their norm if it was measured.
 
-        `clipped_norm` stands in for that of gradients that have been clipped already. `scaling`
-        is that of a `GradScaler`.
+        Args:
+            measure: Measure the norm even if the recipe has no use for it.
+            clipped_norm: Stands in for the norm of gradients that have been clipped already.
+            overflowed: A `GradScaler`'s verdict.
         """
-        grads = self._gradients.take(self._local(map(_GRAD, self.params)))
-        present, counts, step = self._gradients.present, self.ledger.counts, books.settle().step
-        if not present and not self.division:
+        counter.check_whole()
+        weights = self._weights(self._gradients.take(self._local(grads)))
+        present, step, recipe = self._gradients.present, counter.settle().step, self.plan.recipe
+        if not present and not self.ownership:
             return None
-        norm, verdict, overflowed = self._judge(grads, measure, clipped_norm, scaling)
-        book = functools.partial(books.enter, counts, present, self._groups.rate(MAIN, step), norm)
-        if verdict.ok is False:
-            book(0, 0, overflowed)
-            return norm
-        weights = columns(grads, self._locals, self.ledger.masks, self.ledger.carries)
-        if self.division:
-            weights = self.division.assemble(weights)
-        parts = self._stepper.stage(
-            weights, counts, self._settings(step, verdict), self._gradients.kinds
-        )
-        staged, failures = _hold(parts)
-        changed = self.params if len(present) == len(grads) else [self.params[i] for i in present]
-        with Uninterrupted():
-            for part in staged:
-                part.commit()
-            torch.autograd.graph.increment_version(changed)
-            if self.division:
-                self.division.share(weights["param"], self._locals)
-            book(*self._refreshes(failures), overflowed)
-            prune = self._recipe.prune
-            if prune and pruning.due(host, prune, step) and (verdict.ok is None or verdict.ok):
-                renew_masks(self.plan, step, self._locals, self.ledger.masks, self.division)
-                self._kept = count_kept(self.ledger.masks, self.division)
+        with _modes.without_autocast(self._device_types):
+            norm, verdict = self._judge(weights["grad"], measure, clipped_norm, overflowed)
+            outcome = Outcome(norm, overflowed)
+            rate = float(recipe.rate(host, rules(MAIN), step))
+            with Uninterrupted():
+                if verdict.ok is not False:
+                    inputs = StepInputs(recipe, rules, step, self.state.counts.tolist(), verdict)
+                    outcome = Outcome(*outcome[:2], *self._apply(weights, inputs, counter))
+                counter.count(self.state.counts, present, rate, outcome)
         return norm
 
-    def paths(self, step: int) -> list[str]:
+    def paths(self, rules: Rules, step: int) -> list[str]:
         """How each entry is updated, given a gradient like its last one."""
-        params = [
-            x.new_empty(entry.parameter.shape) if self._is_assembled(index) else x
-            for index, (entry, x) in enumerate(zip(self.plan.entries, self._locals, strict=True))
-        ]
-        grads = list(params)
-        for index, (_, is_sparse) in self._gradients.kinds.items():
-            if is_sparse:
-                grads[index] = params[index].new_zeros(1).to_sparse()
-        factor = 1.0 if self._recipe.clip else None
-        settings = self._settings(step, Verdict(factor))
-        paths = self._stepper.paths(
-            columns(TensorList(grads), params, self.ledger.masks, self.ledger.carries), settings
-        )
+        verdict = Verdict(1.0 if self.plan.recipe.clip else None)
+        inputs = StepInputs(self.plan.recipe, rules, step, self.state.counts.tolist(), verdict)
+        paths = {}
+        for owned, batcher in self._rounds:
+            weights = self._weights(TensorList(self._locals))
+            for index in self.ownership.assembled_here(owned) if self.ownership else ():
+                whole = self._locals[index].new_empty(self.plan.entries[index].parameter.shape)
+                weights["grad"][index] = weights["param"][index] = whole
+            for index, (_, is_sparse) in self._gradients.kinds.items():
+                if is_sparse:
+                    weights["grad"][index] = self._locals[index].new_zeros(1).to_sparse()
+            for job in batcher.jobs(weights, self.state, object(), self._shared):
+                for task in job.tasks(weights, inputs):
+                    paths.update(dict.fromkeys(task.job.indices, task.path))
         for index, owner in self.owners.items():
             paths[index] = f"{paths.get(index, 'elsewhere')}, on rank {owner}"
-        return [paths.get(index, "none: it is empty") for index in range(len(params))]
+        return [paths.get(index, "none: it is empty") for index in range(len(self.params))]
 
     def kept(self) -> dict[str, int]:
         """How many weights each mask keeps. It needs no other rank."""
-        return {entry.name: int(self._kept[index]) for index, entry in self.plan.pruned()}
+        kept = self._masks.kept if self._masks else {}
+        return {self.plan.entries[index].name: int(count) for index, count in kept.items()}
 
     def held_bytes(self) -> list[int]:
         """The state of each entry that is in this rank's memory."""
         return [
-            sum(shards.local(x, x).nbytes for key, x in table.items() if key != "step")
-            for table in self.ledger.tables
+            sum(shards.local(x, x).nbytes for key, x in own.items() if key != "step")
+            for own in self.state.own
         ]
-
-    def owners_by_name(self) -> dict[str, int]:
-        return {self.plan.entries[index].name: owner for index, owner in self.owners.items()}
-
-    def _is_assembled(self, index: int) -> bool:
-        mine = index in self.owners and index not in self.plan.elsewhere
-        return mine and shards.is_sharded(self.params[index])
 
     def _local(self, arrays: Iterable[Any]) -> list[Any]:
         found = list(arrays)
-        for index in self.division.sharded if self.division else ():
+        for index in self.ownership.sharded if self.ownership else ():
             if found[index] is not None:
                 found[index] = shards.local(found[index], self.params[index])
         return found
 
+    def _weights(self, grads: TensorList) -> Weights:
+        """The tensors of this step, once the parameters' memory is known to be sound."""
+        params = TensorList(self._locals)
+        if (addresses := params.addresses()) != self._addresses:
+            for entry, param in zip(self.plan.entries, params, strict=True):
+                if not tensors.is_allocated(param):
+                    raise ValueError(f"the memory of {entry.name} has been freed")
+            if (shared := tensors.overlapping(params)) != self._shared:
+                self._shared = shared
+            self._addresses = addresses
+        return {"grad": grads, "param": params, **self._extras}
+
     def _judge(
-        self, grads: TensorList, measure: bool, norm: Any, scaling: Scaling | None
-    ) -> tuple[Any, Verdict, Any]:
-        """The unscaled norm, the verdict, and whether the scaled gradients overflowed.
-
-        They are Python values on the CPU, and tensors on an accelerator.
-        """
-        clip, guarded = self._recipe.clip if norm is None else None, self._recipe.guarded
-        if norm is None and (clip or guarded or measure):
-            shares = self.division.weights if self.division else [1.0] * len(grads)
+        self, grads: TensorList, measure: bool, norm: Any, overflowed: Tensor | None
+    ) -> tuple[Any, Verdict]:
+        """The norm, and the verdict: Python values on the CPU, and tensors on an accelerator."""
+        recipe, clip = self.plan.recipe, norm is None
+        if norm is None and (recipe.clip or recipe.guarded or measure):
+            shares = self.ownership.shares if self.ownership else [1.0] * len(grads)
             squares = self._gradients.sum_of_squares(grads, shares)
-            if self.division:
-                squares = self.division.total(0.0 if squares is None else squares)[0]
+            if self.ownership:
+                squares = self.ownership.total(0.0 if squares is None else squares)[0]
             norm = xp.sqrt(squares)
-        if scaling is None:
-            return *_verdict(norm, clip, guarded), False
-        inverse, overflowed = scaling.on((self._locals[0] if norm is None else norm).device)
-        if inverse is not None and norm is not None:
-            norm = norm * inverse
-        norm, (factor, ok) = _verdict(norm, clip, guarded)
-        if inverse is not None:
-            factor = inverse if factor is None else factor * inverse
-        if isinstance(overflowed, Tensor):
-            ok = ~overflowed if ok is None else ok & ~overflowed
-        return norm, Verdict(factor, False if overflowed is True else ok), overflowed
+        if norm is None and overflowed is None:
+            return None, Verdict()
+        device = (self._locals[0] if norm is None else norm).device
+        if _kernels.on_host(device):
+            norm = None if norm is None else norm.tolist()
+            factor, ok = phases.judge(host, recipe, norm, clip)
+            skip = (ok is not None and not ok) or bool(overflowed)
+            return norm, Verdict(None if factor is None else float(factor), False if skip else None)
+        factor, ok = phases.judge(xp, recipe, norm, clip)
+        if overflowed is not None:
+            ok = ~overflowed.to(device) if ok is None else ok & ~overflowed.to(device)
+        return norm, Verdict(factor, ok)
 
-    def _settings(self, step: int, verdict: Verdict) -> Settings:
-        known: dict[object, Setting] = {}
+    def _apply(self, weights: Weights, inputs: StepInputs, counter: StepCounter) -> tuple[Any, Any]:
+        """Update and prune. Gives the refreshes on all ranks, and the blocks that failed in them."""
+        masks, writer, step, ok = (
+            self._masks,
+            Writer(self.workspace),
+            inputs.step,
+            inputs.verdict.ok,
+        )
+        if masks:
+            masks.mend(step, self._locals)
+        prunes = masks is not None and masks.is_due(step)
+        failures: list[Tensor] = []
+        try:
+            for owned, batcher in self._rounds:
+                self._round(owned, batcher, weights, inputs, writer, failures, prunes)
+            present = self._gradients.present
+            changed = (
+                self.params
+                if len(present) == len(self.params)
+                else [self.params[i] for i in present]
+            )
+            torch.autograd.graph.increment_version(changed)
+            if masks and prunes and (ok is None or ok):
+                masks.renew(step, self._locals)
+            return self._total(failures)
+        except Exception as error:
+            if not writer.has_written:
+                raise
+            counter.damage = f"step {step} was partly applied ({type(error).__name__}: {error})"
+            raise counter.refusal() from error
 
-        def setting(index: int) -> Setting:
-            route, count = self.plan.entries[index].route, int(self.ledger.counts[index])
-            device = self._locals[index].device
-            if (key := (route, count, device)) not in known:
-                rule = self._groups.rule(route)
-                c = phases.scalars(host, rule, self._groups.rate(route, step), count)
-                there = [x.to(device) if type(x) is Tensor else x for x in verdict]
-                known[key] = Setting(rule, c, Verdict(*there))
-            return known[key]
+    def _round(
+        self,
+        owned: list[int],
+        batcher: Batcher,
+        weights: Weights,
+        inputs: StepInputs,
+        writer: Writer,
+        failures: list[Tensor],
+        prunes: bool,
+    ) -> None:
+        if self.ownership and owned:
+            weights = self.ownership.assemble(weights, owned)
+        jobs = batcher.jobs(weights, self.state, self._gradients.kinds, self._shared)
+        tasks = [task for job in jobs for task in job.tasks(weights, inputs)]
+        self._ready(tasks)
+        for task in tasks:
+            for staged in task.run(failures):
+                writer.add(staged)
+                del staged  # or it would stay in memory while the next is computed
+        writer.flush(more_to_come=prunes or bool(owned))
+        if self.ownership and owned:
+            self.ownership.share(weights["param"], self._locals, owned)
 
-        return setting
+    def _ready(self, tasks: Sequence[Task]) -> None:
+        """Upload the tables of an accelerator's tasks, and warn of those that are slow on CUDA."""
+        remote = [task for task in tasks if not _kernels.on_host(task.job.like.device)]
+        if not remote:
+            return
+        upload_tables([table for task in remote for table in task.tables])
+        warned = self._compilation.warned
+        for job, *_, reason in remote:
+            if reason not in (None, NOT_FUSED, LAZY, *warned) and _kernels.takes_triton(
+                job.like.device
+            ):
+                warned.add(str(reason))
+                warnings.warn(
+                    f"talweg updates {self.plan.entries[job.indices[0]].name} without a fused kernel, "
+                    f"which is slower: {reason}. explain() shows the path of each parameter.",
+                    RuntimeWarning,
+                    stacklevel=2,
+                )
 
-    def _refreshes(self, failures: list[Tensor]) -> tuple[Any, Any]:
-        """How many refreshes this step had on all ranks, and how many blocks failed in them."""
+    def _total(self, failures: list[Tensor]) -> tuple[Any, Any]:
         failed = sum(x.to(failures[0].device) for x in failures)
-        if self.division and any(self.plan.entries[i].preconditioned for i in self.owners):
-            refreshes, failed = self.division.total(len(failures), failed)
+        if self.ownership and any(self.plan.entries[i].preconditioned for i in self.owners):
+            refreshes, failed = self.ownership.total(len(failures), failed)
             return refreshes, failed
         return len(failures), failed
-
-
-def _verdict(norm: Any, clip: Clip | None, guarded: bool) -> tuple[Any, Verdict]:
-    """What clipping and the guard make of a norm, which comes back as a float from the host."""
-    if norm is None:
-        return None, Verdict()
-    if _kernels.on_host(norm.device):
-        norm = norm.tolist()
-        skip = guarded and not math.isfinite(norm)
-        return norm, Verdict(clip and float(clip.factor(host, norm)), False if skip else None)
-    return norm, Verdict(clip and clip.factor(xp, norm), norm.isfinite() if guarded else None)
-
-
-def _hold(parts: Iterator[Staged]) -> tuple[list[Staged], list[Tensor]]:
-    """The parts to commit, and the failures of each refresh.
-
-    Nothing is written until everything is computed, unless holding it would take too much memory.
-    """
-    staged, failures, held = [], [], 0
-    for part in parts:
-        staged.append(part)
-        failures += [] if part.failures is None else [part.failures]
-        if (held := held + part.held_bytes) > _STAGE_BYTES:
-            for each in staged:
-                each.commit()
-            staged, held = [], 0
-    return staged, failures

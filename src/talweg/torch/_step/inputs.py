@@ -64,7 +64,9 @@ class Inputs(NamedTuple):
                 return bool(value) if isinstance(value, np.bool_) else value
             return trace.input(path, None)
 
-        floats = {k: x for k, x in vars(self.rule).items() if isinstance(x, float | tuple | np.ndarray)}
+        floats = {
+            k: x for k, x in vars(self.rule).items() if isinstance(x, float | tuple | np.ndarray)
+        }
         tables = enumerate((floats, vars(self.c), self.verdict._asdict()))
         rule, c, verdict = (
             {k: swap(x, part, k) for k, x in table.items()} for part, table in tables
@@ -79,12 +81,14 @@ class StepInputs:
     def __init__(
         self, recipe: Recipe, rules: Rules, step: int, counts: list[int], verdict: Verdict
     ) -> None:
-        self._recipe, self._rules, self._step, self._verdict = recipe, rules, step, verdict
+        self._recipe, self._rules, self.step, self.verdict = recipe, rules, step, verdict
         self.counts = counts
         self._all_equal = not counts or counts.count(counts[0]) == len(counts)
         self._known: dict[object, Inputs] = {}
 
-    def of(self, indices: Sequence[int], routes: Sequence[Route], device: torch.device) -> Inputs | None:
+    def of(
+        self, indices: Sequence[int], routes: Sequence[Route], device: torch.device
+    ) -> Inputs | None:
         """For these entries, given the route of each or one for all.
 
         None if they differ, and the rule's `scalars` cannot take arrays.
@@ -108,11 +112,11 @@ class StepInputs:
         return Inputs(rule, c, self._verdict_on(device), varies=True)
 
     def _rate(self, rule: Rule) -> Any:
-        rate = self._recipe.rate(host, rule, self._step)
+        rate = self._recipe.rate(host, rule, self.step)
         return rate if type(rate) is np.ndarray and rate.ndim else float(rate)
 
     def _verdict_on(self, device: torch.device) -> Verdict:
-        return Verdict(*[x.to(device) if type(x) is torch.Tensor else x for x in self._verdict])
+        return Verdict(*[x.to(device) if type(x) is torch.Tensor else x for x in self.verdict])
 
 
 def structure(rule: Rule) -> Hashable:

@@ -59,6 +59,12 @@ class Task(NamedTuple):
     tables: Iterable[Table] = ()
     eager: str | None = None
 
+    @property
+    def path(self) -> str:
+        if self.eager:
+            return f"eager: {self.eager}"
+        return f"fused: {_kernels.backend_for(self.job.like.device).NAME}"
+
 
 @dataclass
 class Job:
@@ -233,7 +239,9 @@ class StackedJob(Job):
         return joined(staged, back._replace(held_bytes=sum(x.nbytes for x in stacks.values())))
 
     def _eager(self, weights: Weights, inputs: Inputs, state: State) -> Staged:
-        new = self._update(inputs, {k: gather(self.members, weights[k]) for k in self.types} | state)
+        new = self._update(
+            inputs, {k: gather(self.members, weights[k]) for k in self.types} | state
+        )
 
         def add(delta: Tensor) -> None:
             """Member by member, since two of them may share their memory."""
@@ -262,7 +270,9 @@ class StackedJob(Job):
         return Grid.matrices(places, self._stack, height)
 
     def _part(self, members: slice) -> Self:
-        start, stop = (sum(x.length for x in self.members[:i]) for i in (members.start, members.stop))
+        start, stop = (
+            sum(x.length for x in self.members[:i]) for i in (members.start, members.stop)
+        )
         slots = {key: x[start:stop] for key, x in self.slots.items()}
         return replace(super()._part(members), members=self.members[members], slots=slots)
 

@@ -1,50 +1,88 @@
-"""Chooses new masks for an optimiser's parameters, whole or sharded."""
+"""The pruning masks of an executor's parameters, whole or sharded."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from torch import Tensor
 
 from talweg.engine.plan import Plan
+from talweg.ops import host
 from talweg.ops.torch import xp
 from talweg.pruning import masks as pruning
+from talweg.torch import _internals
 from talweg.torch._distributed.ownership import Ownership, Transfer, balance
+from talweg.torch._step.state import InPlaceState
 
 
-def renew_masks(
-    plan: Plan,
-    step: int,
-    params: Sequence[Tensor],
-    masks: Sequence[Tensor],
-    division: Ownership | None,
-) -> None:
-    """Overwrite this rank's part of each mask, and zero the weights that it prunes."""
-    prune, entries = plan.recipe.prune, dict(plan.pruned())
-    assert prune is not None
+class Masks:
+    """`kept` has the number of weights that each whole mask keeps, by entry."""
 
-    def choose(weights: dict[int, Tensor]) -> dict[int, Tensor]:
-        layouts = [entries[index].parameter.layout for index in weights]
-        chosen = pruning.choose(xp, prune, step, list(weights.values()), layouts)
-        return dict(zip(weights, chosen, strict=True))
+    def __init__(self, plan: Plan, state: InPlaceState, ownership: Ownership | None) -> None:
+        self._entries, self._state, self._ownership = dict(plan.pruned()), state, ownership
+        assert plan.recipe.prune is not None
+        self._prune = plan.recipe.prune
+        self._masks = {index: state.arrays[index]["mask"] for index in self._entries}
+        self.kept = self._count(self._masks)
+        self._checked: object = None
 
-    if division and division.sharded & entries.keys():
+    def is_due(self, step: int) -> bool:
+        return bool(pruning.due(host, self._prune, step))
+
+    def renew(self, step: int, params: Sequence[Tensor]) -> None:
+        """Choose this rank's part of each mask, and zero the weights that it prunes."""
+        if self._prune.scope == "global":
+            self._choose(step, params, list(self._entries))
+        else:  # a few at a time, so that only their new masks are in memory
+            indices, size = list(self._entries), self._ownership.size if self._ownership else 1
+            for start in range(0, len(indices), size):
+                self._choose(step, params, indices[start : start + size])
+        for index, mask in self._masks.items():
+            params[index].masked_fill_(~mask, 0)
+        self.kept, self._checked = self._count(self._masks), self._marks()
+
+    def mend(self, step: int, params: Sequence[Tensor]) -> None:
+        """Choose again if a mask was wiped with the rest of the state, which would prune it all."""
+        if (marks := self._marks()) == self._checked:
+            return
+        self.kept, self._checked = self._count(self._masks), marks
+        empty = {index: params[index] for index, kept in self.kept.items() if not kept}
+        if not any(self._count(empty).values()):
+            return
+        last = next((x for x in reversed(range(step)) if self.is_due(x)), None)
+        if last is not None:
+            self.renew(last, params)
+            return
+        for mask in self._masks.values():
+            mask.fill_(True)
+        self.kept, self._checked = self._count(self._masks), self._marks()
+
+    def _marks(self) -> object:
+        """Changes when someone writes to a mask, or takes a count back to zero."""
+        own, counts = self._state.own, self._state.counts.tolist()
+        return [(_internals.version(own[i]["mask"]), counts[i] == 0) for i in self._entries]
+
+    def _choose(self, step: int, params: Sequence[Tensor], indices: list[int]) -> None:
+        def choose(weights: dict[int, Tensor]) -> dict[int, Tensor]:
+            layouts = [self._entries[index].parameter.layout for index in weights]
+            chosen = pruning.choose(xp, self._prune, step, list(weights.values()), layouts)
+            return dict(zip(weights, chosen, strict=True))
+
+        ownership = self._ownership
+        if not ownership or not ownership.sharded.intersection(indices):
+            for index, mask in choose({index: params[index] for index in indices}).items():
+                self._masks[index].copy_(mask)
+            return
         # Weights that compete with one another have to meet on one rank.
-        sizes = {index: entry.parameter.layout.size for index, entry in entries.items()}
-        owners = balance(sizes, 1 if prune.scope == "global" else division.team.size, {})
-        wholes = division.collect([Transfer(i, owner, params[i]) for i, owner in owners.items()])
+        sizes = {index: self._entries[index].parameter.layout.size for index in indices}
+        owners = balance(sizes, 1 if self._prune.scope == "global" else ownership.size, {})
+        wholes = ownership.collect([Transfer(i, owner, params[i]) for i, owner in owners.items()])
         new = choose({i: x for i, x in zip(owners, wholes, strict=True) if x is not None})
-        parcels = [Transfer(index, owner, masks[index]) for index, owner in owners.items()]
-        division.deliver(parcels, [new.get(index) for index in owners])
-    else:
-        for index, mask in choose({index: params[index] for index in entries}).items():
-            masks[index].copy_(mask)
-    for index in entries:
-        params[index].masked_fill_(~masks[index], 0)
+        transfers = [Transfer(i, owner, self._masks[i]) for i, owner in owners.items()]
+        ownership.deliver(transfers, [new.get(index) for index in owners])
 
-
-def count_kept(masks: Sequence[Tensor | None], division: Ownership | None) -> dict[int, Tensor]:
-    """How many weights each whole mask keeps."""
-    kept = {index: xp.count(mask) for index, mask in enumerate(masks) if mask is not None}
-    if not division or not division.sharded & kept.keys():
-        return kept
-    totals = division.total(*(count.double() * division.weights[i] for i, count in kept.items()))
-    return dict(zip(kept, totals.round(), strict=True))
+    def _count(self, parts: Mapping[int, Tensor]) -> dict[int, Tensor]:
+        """How many elements of each whole tensor are not zero."""
+        counts, ownership = {index: xp.count(x) for index, x in parts.items()}, self._ownership
+        if not ownership or not ownership.sharded & counts.keys():
+            return counts
+        totals = ownership.total(*(x.double() * ownership.shares[i] for i, x in counts.items()))
+        return dict(zip(counts, totals.round(), strict=True))

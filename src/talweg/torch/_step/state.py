@@ -1,164 +1,163 @@
-"""The state of a plan: stacked for the step, and by parameter for `optimizer.state`."""
+"""The state that the schema lists, as tensors that a step updates in place."""
 
-import operator
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+import re
+from collections.abc import Container, Mapping, Sequence
+from typing import Any, TypeAlias
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from talweg.engine import memory
-from talweg.engine.plan import Bucket, Entry, Plan
-from talweg.layout import Shape
+from talweg.engine.buckets import Bucket
+from talweg.engine.plan import Entry
+from talweg.engine.validation import check_entry
+from talweg.ops.torch import xp
 from talweg.rules.base import State
 from talweg.torch._distributed import shards
 from talweg.torch._step import tensors
 
-Found = Mapping[str, Any]
+Table: TypeAlias = dict[str, Any]
+"""A parameter's state by key: its count as "step", the schema's arrays, and what others put there."""
 
 
-class Ledger:
-    """Allocates the state, taking values from what is `found` for each entry.
+class InPlaceState:
+    """Completes each entry's table, and lays its tensors out for the kernels.
 
-    Tensors that are already laid out as they should be are used as they are, unless `copy` is set.
-    An entry in `whole` has its carry unsharded, since one rank updates all of it.
+    A tensor that already lies as it should stays, unless its id is among the `borrowed`. The others
+    are replaced by copies one at a time, so the state is never held twice, and an error in between
+    loses nothing. The entries that another rank updates are `elsewhere`, and one that is `whole`
+    has its carry unsharded.
     """
 
     def __init__(
         self,
-        plan: Plan,
+        entries: Sequence[Entry],
         params: Sequence[Tensor],
-        found: Sequence[Found],
+        tables: Sequence[Table],
+        buckets: Sequence[Bucket],
         *,
-        copy: bool,
-        whole: Mapping[int, int],
+        elsewhere: Container[int],
+        whole: Container[int],
+        borrowed: Container[int],
     ) -> None:
-        _check_fits(plan, params)
-        self._plan, self._params, self._found, self._copy = plan, params, found, copy
-        for index, entry in enumerate(plan.entries):
-            _check_found(entry, found[index])
-        self.counts = np.array([int(each.get("step", 0)) for each in found], np.int64)
-        self.tables: list[State] = [{"step": x} for x in torch.from_numpy(self.counts)]
-        """For each entry, views of its state."""
-        self.slots = [self._bucket(bucket) for bucket in plan.buckets]
-        self.masks: list[Any] = [None] * len(params)
-        self.carries: list[Any] = [None] * len(params)
-        for index, entry in enumerate(plan.entries):
-            if entry.pruned:
-                self.masks[index] = self._like_param(index, "mask", "bool", True)
-            if entry.compensated and index not in plan.elsewhere:
-                unsharded = index in whole and shards.is_sharded(params[index])
-                self.carries[index] = self._like_param(index, "carry", entry.dtype, 0, unsharded)
-        del self._found
-        self._shown = [x for table in self.tables for x in table.values()]
-        kept = (x for table in self.tables for key, x in table.items() if key != "step")
-        self._watched = [shards.local(x, x) for x in kept]
+        self._entries, self._params, self._borrowed = entries, params, borrowed
+        for entry, table in zip(entries, tables, strict=True):
+            check_table(entry, table)
+        self.counts = np.array([int(table.get("step", 0)) for table in tables], np.int64)
+        self.own: list[State] = [{} for _ in entries]
+        """The tensors of each table that are the step's."""
+        self._tables = tables
+        for index in range(len(entries)):
+            # Each has a storage of its own, or a pickle would hold all the counts once for each.
+            self._show(index, "step", torch.from_numpy(self.counts[index : index + 1].reshape(())))
+        self.stacks = {id(bucket): self._bucket(bucket) for bucket in buckets}
+        """The slots of each bucket, by its id."""
+        self.arrays: list[State] = [{} for _ in entries]
+        """This rank's part of each array that is laid out like its parameter."""
+        for index, entry in enumerate(entries):
+            for key, spec in entry.state.items():
+                if key == "mask" or not (index in elsewhere or (entry.view and spec.slot)):
+                    unsharded = key == "carry" and index in whole
+                    self.arrays[index][key] = self._like_param(index, key, unsharded)
+            for key in {*entry.state, "mask", "carry"} - self.own[index].keys():
+                tables[index].pop(key, None)
+        del self._tables, self._borrowed
+        self._watched = [shards.local(x, x) for own in self.own for x in own.values()]
         self._addresses = tensors.addresses(self._watched)
 
-    def is_shown_in(self, state: Mapping[Tensor, Found]) -> bool:
-        """Whether `optimizer.state` still holds these very tensors, where they were."""
-        now = [x for table in state.values() for x in table.values()]
-        same = len(now) == len(self._shown) and all(map(operator.is_, now, self._shown))
-        return same and tensors.addresses(self._watched) == self._addresses
+    def has_moved(self) -> bool:
+        """Whether a tensor has been pointed at other memory, as `.data =` does."""
+        return tensors.addresses(self._watched) != self._addresses
+
+    def is_shown_in(self, tables: Sequence[Mapping[str, Any]]) -> bool:
+        pairs = zip(self.own, tables, strict=True)
+        return all(table.get(key) is x for own, table in pairs for key, x in own.items())
+
+    def _show(self, index: int, key: str, x: Tensor) -> None:
+        self.own[index][key] = self._tables[index][key] = x
 
     def _bucket(self, bucket: Bucket) -> State:
-        dtype = bucket.first.dtype
-        if bucket.first.view is None:
-            index = bucket.members[0].entry
-            return {k: self._like_param(index, k, dtype, x.fill) for k, x in bucket.slots.items()}
-        device, slots = self._params[bucket.members[0].entry].device, {}
-        for key, slot in bucket.slots.items():
+        first, stacks = bucket.members[0], {}
+        device, entry = self._params[first.entry].device, self._entries[first.entry]
+        for name, first_key in entry.slots_of(first.stack).items():
             places = [
-                (m.entry, slot_name(self._plan.entries[m.entry], key, m.stack), m.blocks)
+                (m.entry, self._entries[m.entry].slots_of(m.stack)[name], m.blocks)
                 for m in bucket.members
             ]
-            olds = [self._old(index, name) for index, name, _ in places]
-            stack = torch.empty(slot.shape, dtype=getattr(torch, dtype), device="meta")
-            base = None if self._copy or olds[0] is None else getattr(olds[0], "_base", None)
-            if base is not None and _fits(base, stack, device) and _are_parts(olds, base, places):
-                stack = base
-            else:
-                stack = torch.full_like(stack, slot.fill, device=device)
-                for old, (*_, blocks) in zip(olds, places, strict=True):
-                    if old is not None:
-                        stack[blocks] = shards.local(old, stack)
-            for index, name, blocks in places:
-                self.tables[index][name] = stack[blocks]
-            slots[key] = stack
-        return slots
+            spec, olds = entry.state[first_key], [self._old(i, key) for i, key, _ in places]
+            shape, dtype = (bucket.shape[0], *spec.shape[1:]), getattr(torch, spec.dtype)
+            stack = self._stack_of(olds, [blocks for *_, blocks in places])
+            if stack is None or not _fits(
+                stack, torch.empty(shape, dtype=dtype, device="meta"), device
+            ):
+                stack = torch.empty(shape, dtype=dtype, device=device)
+                for old, (index, key, blocks) in zip(olds, places, strict=True):
+                    self._fill(stack[blocks], index, key, old if old is None else shards.whole(old))
+            for index, key, blocks in places:
+                self._show(index, key, stack[blocks])
+            stacks[name] = stack
+        return stacks
 
-    def _like_param(
-        self, index: int, key: str, dtype: str, fill: float, unsharded: bool = False
-    ) -> Tensor:
+    def _stack_of(self, olds: Sequence[Any], blocks: Sequence[slice]) -> Tensor | None:
+        """The stack of which these tensors already are the parts, if there is one."""
+        if any(x is None or id(x) in self._borrowed or not tensors.is_plain(x) for x in olds):
+            return None
+        base = olds[0].detach() if len(olds) == 1 else getattr(olds[0], "_base", None)
+        if base is None or not base.ndim or any(x.device != base.device for x in olds):
+            return None
+        pairs = zip(olds, blocks, strict=True)
+        return base if all(tensors.same_memory(x, base[part]) for x, part in pairs) else None
+
+    def _like_param(self, index: int, key: str, unsharded: bool) -> Tensor:
         param, old = self._params[index], self._old(index, key)
-        like = torch.empty(param.shape, device="meta") if unsharded else param
-        kind = getattr(torch, dtype)
-        wanted = torch.empty_like(shards.local(like, like), dtype=kind, device="meta")
+        gathers = unsharded and shards.is_sharded(param)
+        like = torch.empty(param.shape, device="meta") if gathers else param
+        dtype = getattr(torch, self._entries[index].state[key].dtype)
+        wanted = torch.empty_like(shards.local(like, like), dtype=dtype, device="meta")
         values = None if old is None else shards.local(old, like)
-        reusable = not self._copy and shards.are_alike(old, like)
+        reusable = id(old) not in self._borrowed and shards.are_alike(old, like)
         if reusable and values is not None and _fits(values, wanted, param.device):
-            shown = old.detach()
+            shown = old
         else:
             # Not `DTensor.from_local`, which would move an offloaded shard to its mesh's device.
-            shown = torch.empty_like(like, dtype=kind, device=param.device)
-            part = shards.local(shown, like)
-            part.fill_(fill) if values is None else part.copy_(values)
-        self.tables[index][key] = shown
+            shown = torch.empty_like(like, dtype=dtype, device=param.device)
+            self._fill(shards.local(shown, like), index, key, values)
+        self._show(index, key, shown)
         # The step keeps a handle of its own, which no one can point at other memory.
         return shards.local(shown, like).detach()
 
+    def _fill(self, new: Tensor, index: int, key: str, old: Tensor | None) -> None:
+        entry, param = self._entries[index], self._params[index]
+        if old is not None:
+            new.copy_(old)
+        elif isinstance(fill := entry.state[key].fill, str):
+            new.copy_(entry.state[key].initial(xp, shards.local(param, param), entry.view))
+        else:
+            new.fill_(fill)
+
     def _old(self, index: int, key: str) -> Any:
-        old = self._found[index].get(key)
+        old = self._tables[index].get(key)
         if old is not None and not tensors.is_allocated(old):
-            raise ValueError(
-                f"the memory of {self._plan.entries[index].name}'s {key} has been freed"
-            )
+            raise ValueError(f"the memory of {self._entries[index].name}'s {key} has been freed")
         return None if old is None or old.is_meta else old
 
 
-def slot_name(entry: Entry, key: str, stack: int) -> str:
-    return key if len(entry.stacks) == 1 else f"{key}_{stack}"
+def slots_in(entry: Entry, table: Mapping[str, Any]) -> dict[str, Any]:
+    """What a table holds under the names of the entry's slots, with or without a stack's number."""
+    names = {spec.slot for spec in entry.state.values()}
+    return {key: x for key, x in table.items() if re.sub(r"_\d+$", "", str(key)) in names}
 
 
-def declared(entry: Entry) -> Iterator[tuple[str, Shape]]:
-    """The name and the whole shape of each tensor of an entry's state."""
-    yield "step", ()
-    for stack, slots in enumerate(entry.slots):
-        for key, slot in slots.items():
-            yield slot_name(entry, key, stack), slot.shape
-    for key, used in (("mask", entry.pruned), ("carry", entry.compensated)):
-        if used:
-            yield key, entry.parameter.shape
-
-
-def _check_found(entry: Entry, found: Found) -> None:
-    """Slots may come or go, as when momentum is turned on, but not change."""
-    shapes = dict(declared(entry)) if found else {}
-    if shapes.keys() - found.keys() and found.keys() - shapes.keys():
-        raise ValueError(f"{entry.name} has the state {sorted(found)}, and needs {sorted(shapes)}")
-    for key in shapes.keys() & found.keys() - {"step"}:
-        if (shape := tuple(found[key].shape)) != shapes[key]:
-            raise ValueError(f"{entry.name}'s {key} has shape {shape}, and needs {shapes[key]}")
-
-
-def _check_fits(plan: Plan, params: Sequence[Tensor]) -> None:
-    here: dict[torch.device, list[Entry]] = {}
-    for index, entry in enumerate(plan.entries):
-        if entry.view and index not in plan.elsewhere:
-            here.setdefault(params[index].device, []).append(entry)
-    for device, entries in here.items():
-        total = torch.cuda.mem_get_info(device)[1] if device.type == "cuda" else None
-        memory.check_fits(entries, total or memory.host_memory())
+def check_table(entry: Entry, table: Mapping[str, Any]) -> None:
+    """Arrays may come or go, as when momentum is turned on, but not change."""
+    found = slots_in(entry, table) | {key: table[key] for key in entry.state if key in table}
+    if found.keys() - entry.state.keys() and entry.state.keys() - found.keys():
+        raise ValueError(
+            f"{entry.name} has the state {sorted(found)}, and needs {sorted(entry.state)}"
+        )
+    check_entry(entry, {k: x for k, x in found.items() if k in entry.state}, optional=entry.state)
 
 
 def _fits(old: Tensor, wanted: Tensor, device: torch.device) -> bool:
     same = (old.shape, old.dtype, old.device) == (wanted.shape, wanted.dtype, device)
     return same and tensors.is_plain(old) and tensors.same_order(old, wanted)
-
-
-def _are_parts(olds: Sequence[Any], base: Tensor, places: Sequence[tuple[int, str, slice]]) -> bool:
-    parts = zip(olds, (base[blocks] for *_, blocks in places), strict=True)
-    return all(
-        old is not None and old.device == base.device and old.is_set_to(x) for old, x in parts
-    )

@@ -1,4 +1,4 @@
-"""Keeps the tally without waiting for the device."""
+"""Keeps a run's counters without waiting for the device."""
 
 import math
 from typing import Any, NamedTuple
@@ -12,80 +12,93 @@ from talweg.ops import host
 from talweg.torch import _kernels
 
 
+class Outcome(NamedTuple):
+    """What a step has found. On an accelerator, any of these may still be a tensor there."""
+
+    norm: Any
+    overflowed: Any
+    refreshes: Any = 0
+    failures: Any = 0
+
+
 class _Pending(NamedTuple):
     counts: np.ndarray
     present: list[int]
     lr: float
-    readings: list[Any]
+    outcome: Outcome
     arrivals: list[torch.cuda.Event]
 
 
-class Books:
-    """A step on an accelerator is booked as applied, and its outcome is read one step later."""
+class StepCounter:
+    """A step on an accelerator is counted as applied, and its outcome is read one step later.
 
-    def __init__(self, tally: Counters, guarded: bool) -> None:
-        self._tally, self._guarded = tally, guarded
+    `damage` says why the state is not that of a whole step, if it is not.
+    """
+
+    def __init__(self, counters: Counters, guarded: bool, damage: str | None = None) -> None:
+        self._counters, self._guarded, self.damage = counters, guarded, damage
         self._pending: _Pending | None = None
 
-    def __reduce__(self) -> tuple[type, tuple[Counters, bool]]:
-        return Books, (self.settle(), self._guarded)
+    @property
+    def step(self) -> int:
+        """The run's step, if the last one turns out to have been applied."""
+        return self._counters.step + (self._pending is not None)
 
-    def enter(
-        self,
-        counts: np.ndarray,
-        present: list[int],
-        lr: float,
-        norm: Tensor | float | None,
-        refreshes: Tensor | float,
-        failures: Tensor | float,
-        overflowed: Tensor | bool,
-    ) -> None:
-        """Book a step of the entries that are `present`.
+    def check_whole(self) -> None:
+        if self.damage:
+            raise self.refusal()
 
-        One that `overflowed` under a loss scale is the scaler's affair, and leaves no trace here.
-        """
+    def refusal(self) -> RuntimeError:
+        return RuntimeError(
+            f"{self.damage}, so the optimiser can neither step nor save. Load the weights and the "
+            "optimiser's state from a checkpoint"
+        )
+
+    def count(self, counts: np.ndarray, present: list[int], lr: float, outcome: Outcome) -> None:
+        """Count a step of the entries that are `present`."""
         if len(present) == len(counts):
             counts += 1
         else:
             counts[present] += 1
-        readings: list[Any] = [math.nan if norm is None else norm, refreshes, failures, overflowed]
-        if Tensor not in map(type, readings):
-            self._book(counts, present, lr, *readings)
+        if Tensor not in map(type, outcome):
+            self._record(counts, present, lr, outcome)
             return
-        devices = {x.device for x in readings if type(x) is Tensor}
-        readings = [x.to("cpu", non_blocking=True) if _is_cuda(x) else x for x in readings]
-        arrivals = [_mark(device) for device in devices if device.type == "cuda"]
-        self._pending = _Pending(counts, present, lr, readings, arrivals)
+        devices = {x.device for x in outcome if type(x) is Tensor}
+        outcome = Outcome(*(x.to("cpu", non_blocking=True) if _is_cuda(x) else x for x in outcome))
+        arrivals = [
+            torch.cuda.current_stream(x).record_event() for x in devices if x.type == "cuda"
+        ]
+        self._pending = _Pending(counts, present, lr, outcome, arrivals)
         if all(map(_kernels.on_host, devices)):
             self.settle()
 
     def settle(self) -> Counters:
-        """The tally with every step in it."""
+        """The counters with every step in them."""
         if self._pending:
-            counts, present, lr, readings, arrivals = self._pending
+            counts, present, lr, outcome, arrivals = self._pending
             for arrival in arrivals:
                 arrival.synchronize()
             self._pending = None
-            numbers: list[Any] = [x.tolist() if type(x) is Tensor else x for x in readings]
-            self._book(counts, present, lr, *numbers)
-        return self._tally
+            numbers = (x.tolist() if type(x) is Tensor else x for x in outcome)
+            self._record(counts, present, lr, Outcome(*numbers))
+        return self._counters
 
-    def _book(self, counts: np.ndarray, present: list[int], lr: float, *readings: float) -> None:
-        (norm, refreshes, failures, overflowed), before = readings, self._tally
+    def move_to(self, step: int) -> None:
+        self._counters = self.settle()._replace(step=step)
+
+    def _record(self, counts: np.ndarray, present: list[int], lr: float, outcome: Outcome) -> None:
+        norm, before = math.nan if outcome.norm is None else outcome.norm, self._counters
         ok = not self._guarded or math.isfinite(norm)
-        if overflowed or not ok:
-            counts[present] -= 1
-        if overflowed:
+        if outcome.overflowed or not ok:  # a count may have been reset in the meantime
+            counts[present] = np.maximum(counts[present] - 1, 0)
+        if outcome.overflowed:  # that is the scaler's affair, and leaves no trace here
             return
-        self._tally = before.after(host, ok, lr, norm, refreshes > 0, int(failures))
+        failures = int(outcome.failures)
+        self._counters = before.after(host, ok, lr, norm, outcome.refreshes > 0, failures)
         if not ok or failures:
-            self._tally.warn(before)
+            self._counters.warn(before)
 
 
 def _is_cuda(x: object) -> bool:
-    """Only these readings are copied ahead. Those of other devices wait there until `settle`."""
+    """Only these values are copied ahead. Those of other devices wait there until `settle`."""
     return type(x) is Tensor and x.is_cuda
-
-
-def _mark(device: torch.device) -> torch.cuda.Event:
-    return torch.cuda.current_stream(device).record_event()

@@ -32,7 +32,7 @@ class Signatures:
 
 
 class TensorList(list[Any]):
-    """A tensor or None for each entry of a plan. Addresses are read once, so it serves one step."""
+    """A tensor or None for each entry of a plan. Its addresses are read only once."""
 
     _addresses: list[int] | None = None
 
@@ -74,6 +74,27 @@ def same_order(a: Tensor, b: Tensor) -> bool:
     """Whether two tensors of one shape lay their elements out alike."""
     strides = zip(a.shape, a.stride(), b.stride(), strict=True)
     return all(size == 1 or first == second for size, first, second in strides)
+
+
+def same_memory(a: Tensor, b: Tensor) -> bool:
+    """Whether two tensors are the very same elements."""
+    if not (is_plain(a) and is_plain(b)) or (a.shape, a.dtype, a.device) != (
+        b.shape,
+        b.dtype,
+        b.device,
+    ):
+        return False
+    return a.data_ptr() == b.data_ptr() != 0 and same_order(a, b)
+
+
+def with_own_storage(x: Tensor) -> Tensor:
+    """The same memory, through a storage that reaches no further than `x`."""
+    if x.device.type not in ("cpu", "cuda") or not is_plain(x) or not x.numel() or x.requires_grad:
+        return x
+    storage, start = x.untyped_storage(), x.storage_offset() * x.element_size()
+    if storage.nbytes() <= extent(x):
+        return x
+    return x.new_empty(0).set_(storage[start : start + extent(x)], 0, x.shape, x.stride())
 
 
 def is_allocated(x: Tensor) -> bool:

@@ -1,0 +1,68 @@
+"""The memory that a step works in, and the moment at which it begins to write."""
+
+from collections.abc import Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+from talweg.engine import memory
+from talweg.engine.plan import Entry, Plan
+from talweg.torch._kernels.program import Staged
+
+
+class Workspace:
+    """For each device, the `limits` in bytes of a bucket, and the `sizes` that a step may need.
+
+    Raises if the state of the entries that are `here` would not fit beside it.
+    """
+
+    def __init__(self, plan: Plan, params: Sequence[Tensor], here: Sequence[int]) -> None:
+        on_device: dict[torch.device, list[int]] = {}
+        for index, param in enumerate(params):
+            on_device.setdefault(param.device, []).append(index)
+        self.limits: dict[torch.device, int] = {}
+        self.sizes: dict[torch.device, int] = {}
+        updated = set(here)
+        for device, indices in on_device.items():
+            everyone: list[Entry] = [plan.entries[index] for index in indices]
+            mine = [plan.entries[index] for index in indices if index in updated]
+            self.limits[device] = limit = memory.bucket_limit(everyone, device.type != "cpu")
+            self.sizes[device] = memory.workspace_bytes(mine, limit, plan.recipe.prune, everyone)
+            total = torch.cuda.mem_get_info(device)[1] if device.type == "cuda" else None
+            memory.check_fits(mine, total or memory.host_memory(), self.sizes[device])
+        self.may_hold = min(self.limits.values(), default=0) // 2
+        """How many bytes of results may wait to be written."""
+
+
+class Writer:
+    """Holds the results of one step back for as long as the workspace allows.
+
+    A small model's step is therefore computed whole before any of it is written. A larger one's is
+    written bucket by bucket, once it is known that the memory for the rest is there.
+    """
+
+    def __init__(self, workspace: Workspace) -> None:
+        self._workspace = workspace
+        self._held: list[Staged] = []
+        self._held_bytes = 0
+        self.has_written = False
+
+    def add(self, staged: Staged) -> None:
+        self._held.append(staged)
+        self._held_bytes += staged.held_bytes
+        if self._held_bytes > self._workspace.may_hold:
+            self.flush(more_to_come=True)
+
+    def flush(self, more_to_come: bool) -> None:
+        if more_to_come and not self.has_written:
+            _reserve(self._workspace.sizes)
+        self.has_written = True
+        for staged in self._held:
+            staged.commit()
+        self._held, self._held_bytes = [], 0
+
+
+def _reserve(sizes: Mapping[torch.device, int]) -> None:
+    """Take the memory and give it back. CUDA's allocator keeps it for the temporaries to come."""
+    for device, size in sizes.items():
+        torch.empty(size, dtype=torch.uint8, device=device)

@@ -1,0 +1,206 @@
+"""What follows from an optimiser's `param_groups` and `state`, kept up to date with them.
+
+Those two are the truth, and anyone may change them between steps. Everything here is a cache of
+them, apart from the run's counters.
+"""
+
+import operator
+from collections.abc import Container, Mapping, MutableMapping, Sequence
+from typing import Any, TypeAlias
+
+import torch
+from torch import Tensor
+
+from talweg.engine.counters import Counters
+from talweg.engine.parameters import Parameter
+from talweg.engine.plan import Entry, Plan
+from talweg.ops import host
+from talweg.recipe import Recipe, foreign
+from talweg.schedules import Schedule
+from talweg.torch._distributed import shards
+from talweg.torch._distributed.collectives import Collectives, is_distributed
+from talweg.torch._groups import STEP, Group, GroupRules
+from talweg.torch._parameter_table import ParameterTable
+from talweg.torch._step.batching import Compilation
+from talweg.torch._step.executor import Executor
+from talweg.torch._step.state import Table, check_table, slots_in
+from talweg.torch._step.step_counter import StepCounter
+
+States: TypeAlias = MutableMapping[Any, Any]
+
+
+class Training:
+    """The rules, the parameters and the executor for the groups and the state as they are now."""
+
+    def __init__(
+        self, recipe: Recipe, layouts: Mapping[str, str], fused: bool, process_group: Any
+    ) -> None:
+        self.recipe, self.layouts, self.process_group = recipe, dict(layouts), process_group
+        self.rules, self.table = GroupRules(recipe), ParameterTable(recipe, self.layouts)
+        first = Counters(lr=float(recipe.rate(host, recipe.rule, 0)))
+        self.counter, self.compilation = StepCounter(first, recipe.guarded), Compilation(fused)
+        self.owners: dict[str, int] = {}
+        """By name, the rank that holds each state that is divided."""
+        self.added: dict[Tensor, Parameter | None] = {}
+        """The tensors that have been added since the last look, and what is known of them."""
+        self.positions: list[int] = []
+        """Where each of the executor's parameters is among those of all groups."""
+        self._executor: Executor | None = None
+        self._structures: object = None
+        self._seen: list[Any] = []
+        self._frozen: list[Tensor] = []
+        self._on_meta: list[Tensor] = []
+        self._shapes: dict[int, torch.Size] = {}
+        self._masks: dict[int, Tensor] = {}
+        self._stamp: int | None = None
+        self._regrouped = False
+
+    def read(self, groups: Sequence[Group], state: States) -> None:
+        """Take in the groups' settings and members."""
+        self.rules.read(groups)
+        if not self.table.lists(groups):
+            self.table = self.table.updated(groups, self.added, state)
+            self.added, self._regrouped, self._structures = {}, self._stamp is not None, None
+        if (
+            self._stamp is not None
+            and not self._regrouped
+            and (others := self._other_stamps(groups))
+        ):
+            self.counter.move_to(max(others))  # a wrapper has loaded these groups
+            self.stamp(groups)
+
+    def executor(self, groups: Sequence[Group], state: States) -> Executor:
+        self.read(groups, state)
+        executor = self._executor
+        if (
+            executor is None
+            or self._structures != self.rules.structures
+            or (self._frozen and any(param.grad is not None for param in self._frozen))
+            or not executor.still_fits()
+            or not self._is_shown_in(executor, state)
+        ):
+            del executor  # or its state would stay in memory beside the new one's
+            return self.rebuild(state)
+        return executor
+
+    def may_yet_be_sharded(self) -> bool:
+        """Whether state should wait for the first step: a rank may have no room for all of it."""
+        plain = self.process_group is None and not any(map(shards.is_sharded, self.table.params))
+        return self._executor is None and plain and is_distributed()
+
+    def entries(self, rules: GroupRules, tables: Sequence[Table]) -> dict[int, Entry]:
+        """By position. A frozen parameter has none until it gets a gradient."""
+        rows = enumerate(zip(self.table.params, tables, strict=True))
+        trained = (
+            i for i, (x, table) in rows if x.requires_grad or "step" in table or x.grad is not None
+        )
+        return {position: self.table.entry(position, rules) for position in trained}
+
+    def rebuild(self, state: States, borrowed: Container[int] = ()) -> Executor:
+        """A new executor, which takes over what is in `state` and completes it."""
+        self.counter.settle()
+        everyone = self.table.params
+        entries = self.entries(self.rules, [state.get(param, {}) for param in everyone])
+        params = [everyone[position] for position in entries]
+        places = [self.table.places[param] for param in params]
+        tables = [state.get(param, {}) for param in params]
+        for place, entry, table in zip(places, entries.values(), tables, strict=True):
+            self._reconcile(place, entry, table)
+        self.release()
+        with torch.inference_mode(False), torch.no_grad():
+            executor = Executor(
+                Plan(self.recipe, list(entries.values())),
+                params,
+                tables,
+                self.compilation,
+                collectives=Collectives.find(self.process_group, params),
+                owners=self.owners,
+                borrowed=borrowed,
+            )
+        state.update(zip(params, tables, strict=True))
+        self.owners |= {executor.plan.entries[i].name: x for i, x in executor.owners.items()}
+        self._shapes |= {place: x.shape for place, x in zip(places, params, strict=True)}
+        self._masks = {i: x["mask"] for i, x in zip(places, tables, strict=True) if "mask" in x}
+        self._frozen = [x for position, x in enumerate(everyone) if position not in entries]
+        self._on_meta = [param for param in params if param.is_meta]
+        self._executor, self._structures = executor, self.rules.structures
+        self.positions, self._seen = list(entries), _contents(state)
+        if not self.counter.step:  # a wrapper may have loaded the state without the counters
+            self.counter.move_to(int(executor.state.counts.max(initial=0)))
+        return executor
+
+    def release(self) -> None:
+        """Let go of the state's tensors."""
+        self._executor, self._seen = None, []
+
+    def check_steppable(self, groups: Sequence[Group]) -> None:
+        if any(param.grad is None for param in self._on_meta):
+            raise ValueError(
+                "the optimiser's parameters are on the meta device, so a step would do nothing. "
+                "to_empty and load_state_dict(assign=True) give a model new ones: build the "
+                "optimiser after them"
+            )
+        if self._regrouped and self._other_stamps(groups):
+            raise ValueError(
+                f"a parameter group is back after missing a step, as when DeepSpeed's ZeRO steps "
+                f"one group at a time. The recipe's {self._spanning()} needs every group in every "
+                "step: leave it to the trainer, or set the gradients of resting groups to None"
+            )
+
+    def stamp(self, groups: Sequence[Group]) -> None:
+        """Note the run's step in the groups, where wrappers save it and an absence shows."""
+        self._regrouped = False
+        if self._stamp is not None or self._spanning():
+            self._stamp = step = self.counter.step
+            for group in groups:
+                group[STEP] = step
+
+    def _spanning(self) -> str | None:
+        """A part of the recipe that takes one call of `step` for one step of all parameters."""
+        recipe = self.recipe
+        rules = (*self.rules.rules, *(recipe.overrides or {}).values())
+        if recipe.schedule or any(isinstance(rule.lr, Schedule) for rule in rules):
+            return "schedule"
+        return "clip" if recipe.clip else "guard" if recipe.guarded else recipe.prune and "pruning"
+
+    def _other_stamps(self, groups: Sequence[Group]) -> set[int]:
+        return {group.get(STEP, self._stamp) for group in groups} - {self._stamp}
+
+    def _is_shown_in(self, executor: Executor, state: States) -> bool:
+        """Whether `state` still holds the executor's tensors, whatever others keep beside them."""
+        now = _contents(state)
+        if len(now) == len(self._seen) and all(map(operator.is_, now, self._seen)):
+            return True
+        tables = [state.get(param, {}) for param in executor.params]
+        for entry, table in zip(executor.plan.entries, tables, strict=True):
+            foreign.take_over(table, entry.rule, entry.name)
+        self._seen = _contents(state) if executor.state.is_shown_in(tables) else []
+        return bool(self._seen)
+
+    def _reconcile(self, place: int, entry: Entry, table: Table) -> None:
+        """Raise unless the table can serve the entry, and give it back a mask that it has lost."""
+        foreign.take_over(table, entry.rule, entry.name)
+        shape, was = entry.parameter.shape, tuple(self._shapes.get(place, entry.parameter.shape))
+        try:
+            check_table(entry, table)
+        except ValueError:
+            if shape == was:
+                raise
+            if int(table.get("step", 0)):
+                raise ValueError(
+                    f"{entry.name} had shape {was} and now has {shape}, which its state does not "
+                    "fit; delete that from optimizer.state to start it afresh"
+                ) from None
+            for key in (*slots_in(entry, table), "mask", "carry"):  # they have not been used yet
+                table.pop(key, None)
+        if entry.pruned and "mask" not in table and place in self._masks:
+            # A mask that keeps nothing is chosen again by the next step.
+            empty = torch.zeros((), dtype=torch.bool, device="cpu").expand(shape)
+            table["mask"] = self._masks[place] if shape == was else empty
+
+
+def _contents(state: States) -> list[Any]:
+    try:
+        return [x for table in state.values() for x in table.values()]
+    except AttributeError:  # someone keeps a value of their own beside the parameters' tables
+        return [x for table in state.values() if isinstance(table, dict) for x in table.values()]
