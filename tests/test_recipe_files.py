@@ -14,7 +14,8 @@ from hypothesis import strategies as st
 
 import talweg as tw
 from talweg import schedules as s
-from talweg._config import Config, _options, hints
+from talweg._config import Config, hints
+from talweg._config.checks import allowed
 
 FIXTURES = Path(__file__).parent / "fixtures/format1"
 SUFFIXES = ["yaml", "json", "toml"]
@@ -167,7 +168,7 @@ def test_save_replaces_a_file_whole_and_leaves_nothing_else(tmp_path):
 
 
 def draw_value(random, hint, depth):
-    options, bounds = _options(hint)
+    options, bounds = allowed(hint)
     plain = [option for option in options if option is not s.Schedule]
     option = random.choice(plain if plain and depth > 2 else options)
     origin, args = typing.get_origin(option), typing.get_args(option)

@@ -1,114 +1,171 @@
-"""The race: a rehearsal, tuning if it is asked for, and a heat for each seed."""
+"""A heat: every entrant trains once, from one seed, within the budget."""
 
-from collections.abc import Iterable, Mapping
+import gc
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from itertools import pairwise
 
-import torch
-
-import talweg
-from talweg.race import settings
-from talweg.race.entrants import Entrant, Entry, line_up
-from talweg.race.heats import Budget, Heats, short_collections
-from talweg.race.loading import load_workload
-from talweg.race.progress import Bar
-from talweg.race.replicas import join
-from talweg.race.results import Result
-from talweg.race.tuning import Search
+from talweg._config import Config, Positive, Size
+from talweg.race.entrants import Entrant
+from talweg.race.loading import describe
+from talweg.race.replicas import Replicas
+from talweg.race.results import Point, Run
+from talweg.race.settings import schedule
+from talweg.race.trainer import Trainer
 from talweg.race.workload import Workload
 
-_MOST_WIDENING = 3
+_TURNS = 40
+_VALIDATE_EVERY = 5
+_WARM_UP_STEPS = 3
 
 
-def race(
-    entrants: Iterable[Entry] | Mapping[str, Entry] | None = None,
-    workload: Workload | str = "text",
-    *,
-    steps: int | None = None,
-    seconds: float | None = None,
-    share: float | None = None,
-    seed: int = 0,
-    seeds: int = 1,
-    tune: bool = False,
-    trials: int = 8,
-    interleave: bool = False,
-    device: str | torch.device = "cpu",
-    progress: bool = True,
-) -> Result:
-    """Train one model from one seed on the same batches with torch's fused AdamW and each entrant.
+@dataclass(frozen=True)
+class Budget(Config):
+    """How long runs are: `seconds` if given, or else `steps`.
 
-    It seeds torch's global generator. On Ctrl-C it returns the runs that have ended, with
-    `interrupted` set. Under torchrun, call it on every rank.
-
-    Args:
-        entrants: a list, or a dict by name, of rule names, rules, recipes, recipe files and
-            torch optimiser classes (or functions from parameters to an optimiser). By default,
-            the tuned rules.
-        workload: a `Workload`, "text", "pixels" or "file.py:function".
-        steps: the length of each run.
-        seconds: the training time of each run, instead of `steps`.
-        share: gives the other entrants this share of the baseline's time.
-        seed: the first seed.
-        seeds: how many seeds to run.
-        tune: first search each entrant's rate and momentum, on a seed that the race does not use.
-        trials: the runs that tuning gives each entrant. While the best setting of any lies on
-            the edge of its range all get more, up to three times as many.
-        interleave: let the entrants take turns, so that a noisy machine slows them alike. All
-            their models are then in memory together.
-        device: where to train.
-        progress: show a progress bar on standard error.
+    With a `share`, that holds for the baseline, and the others get this share of its time.
     """
-    budget = Budget(settings.STEPS if steps is seconds is None else steps, seconds, share)
-    for name, value, least in (("seed", seed, 0), ("seeds", seeds, 1), ("trials", trials, 1)):
-        if not (isinstance(value, int) and least <= value < 2**32):
-            raise ValueError(f"{name} must be a whole number in [{least}, 2³²), got {value}")
-    field = line_up(entrants)
-    if isinstance(workload, str):
-        workload = load_workload(workload)
-    if not isinstance(workload, Workload):
-        raise ValueError(f"workload must be a Workload or the name of one, got {workload!r:.80}")
-    with join(device) as replicas, Bar(progress and replicas.rank == 0) as bar, short_collections():
-        result = Result(
-            {"workload": workload.name, **budget.to_dict(), "seed": seed, "seeds": seeds}
-            | {"interleave": interleave, "device": str(replicas.device), "ranks": replicas.size}
-            | {"rank": replicas.rank, "threads": torch.get_num_threads()}
-            | {"torch": str(torch.__version__), "talweg": talweg.__version__}
-        )
-        heats = Heats(workload, budget, replicas, interleave, bar.advance)
-        bar.expect(len(field) * (seeds + trials * tune))
+
+    steps: Size | None = None
+    seconds: Positive | None = None
+    share: Positive | None = None
+
+    def _check(self) -> None:
+        if (self.steps is None) == (self.seconds is None):
+            raise ValueError("give either steps or seconds, not both")
+
+    def read(self, run: Run, baseline: Run) -> tuple[int, int, int]:
+        """What `run` has spent, what its next step will cost, and what it may spend in all.
+
+        The unit is steps or microseconds.
+        """
+        share = None if run is baseline else self.share
+        if self.steps and not share:
+            return run.steps, 1, self.steps
+        seconds = self.steps * _pace(baseline) if self.steps else self.seconds
+        assert seconds is not None
+        spent, cost, allowed = run.seconds, _pace(run), seconds * (share or 1)
+        return round(spent * 1e6), round(cost * 1e6), round(allowed * 1e6)
+
+
+@dataclass
+class Heats:
+    """Runs heats. A run is cut into turns, so that entrants can take them in rotation."""
+
+    workload: Workload
+    budget: Budget
+    replicas: Replicas
+    interleave: bool
+    on_turn: Callable[[str, float], None]
+    _first_step_seconds: dict[str, float] = field(default_factory=dict)
+    _untrained: dict[int, Point] = field(default_factory=dict)
+
+    def rehearse(self, entrants: Sequence[Entrant], seed: int) -> None:
+        """Warm the process up, then give each entrant a few steps on a model that is thrown away.
+
+        They find what cannot run before any time is spent, and they pay for compilation. A second
+        step may need a kernel that the first did not; that counts as a cost of the first.
+        """
         try:
-            heats.rehearse(field, seed)
-            if tune:
-                field = _tune(field, heats, seed + seeds, trials, result, bar)
-            for each in range(seed, seed + seeds):
-                _race(field, heats, each, result, bar)
-        except KeyboardInterrupt:
-            result.interrupted = True
-    return result
+            self._warm_up(entrants[0], seed)
+        except Exception as error:
+            raise ValueError(f"the workload cannot run: {describe(error)}") from error
+        for entrant in entrants:
+            self.on_turn(f"preparing {entrant.name}", 0)
+            try:
+                self._try_out(entrant, seed)
+            except Exception as error:
+                raise ValueError(f"{entrant.name} cannot run: {describe(error)}") from error
+
+    def run(self, entrants: Sequence[Entrant], seed: int, *, trial: bool = False) -> Iterator[Run]:
+        """The runs, as they end. The baseline comes first. A trial is validated only at its end."""
+        baseline = None
+        for group in [entrants] if self.interleave else [[entrant] for entrant in entrants]:
+            _sweep()
+            trainers = [self._start(entrant, seed) for entrant in group]
+            baseline = baseline or trainers[0].run
+            for turn in range(1, _TURNS + 1):
+                for trainer in trainers:
+                    self._take_turn(trainer, baseline, turn, trial)
+                    task = f"tuning {trainer.run.name}" if trial else trainer.run.name
+                    self.on_turn(task, 1 / _TURNS)
+            for trainer in trainers:
+                run = trainer.finish()
+                if run.status == "finished" and not trial:
+                    trainer.draw_samples()
+                yield run
+            del trainers, trainer
+
+    def _warm_up(self, baseline: Entrant, seed: int) -> None:
+        self.workload.check_fresh()
+        trainer = Trainer(baseline, self.workload, seed, self.replicas)
+        self._untrained[seed] = trainer.measure()
+        for _ in range(_WARM_UP_STEPS):
+            trainer.step(0.0)
+        trainer.draw_samples()
+
+    def _try_out(self, entrant: Entrant, seed: int) -> None:
+        _sweep()
+        trainer = Trainer(entrant, self.workload, seed, self.replicas)
+        totals = []
+        for _ in range(_WARM_UP_STEPS):
+            trainer.step(0.0)
+            totals.append(trainer.overhead_seconds)
+        ordinary = min(after - before for before, after in pairwise(totals))
+        self._first_step_seconds[entrant.name] = totals[-1] - ordinary * (len(totals) - 1)
+
+    def _start(self, entrant: Entrant, seed: int) -> Trainer:
+        trainer = Trainer(entrant, self.workload, seed, self.replicas)
+        if seed not in self._untrained:
+            self._untrained[seed] = trainer.measure()
+        trainer.run.curve.append(self._untrained[seed])
+        trainer.run.first_step_seconds = self._first_step_seconds[entrant.name]
+        return trainer
+
+    def _take_turn(self, trainer: Trainer, baseline: Run, turn: int, trial: bool) -> None:
+        run = trainer.run
+        try:
+            while run.status == "running":
+                spent, cost, allowed = self.budget.read(run, baseline)
+                if run.steps and (spent + cost) * _TURNS > allowed * turn:
+                    break
+                trainer.step(schedule(allowed)(spent))
+            due = turn == _TURNS if trial else _validation_due(run, baseline, turn)
+            if due and run.status == "running" and run.steps > run.curve[-1].step:
+                run.curve.append(trainer.measure())
+        except Exception as error:
+            if self.replicas.size > 1:
+                raise  # the other ranks cannot know, and would wait for this one
+            run.status, run.error = "failed", describe(error)
 
 
-def _race(field: list[Entrant], heats: Heats, seed: int, result: Result, bar: Bar) -> None:
-    baseline = None
-    for run in heats.run(field, seed):
-        baseline = baseline or run
-        run.seconds_to_baseline = run.seconds_to(baseline.loss)
-        result.runs.append(run)
-        bar.announce(run)
+@contextmanager
+def short_collections() -> Iterator[None]:
+    """Hide what exists from Python's collector, whose full pass would stall someone's clock."""
+    hidden_before = gc.get_freeze_count()
+    gc.freeze()
+    try:
+        yield
+    finally:
+        if not hidden_before:
+            gc.unfreeze()
 
 
-def _tune(
-    field: list[Entrant], heats: Heats, seed: int, trials: int, result: Result, bar: Bar
-) -> list[Entrant]:
-    """Each round is a heat with one new setting for everybody, so all get the same budget."""
-    searches = [Search(entrant) for entrant in field]
-    for done in range(trials * _MOST_WIDENING):
-        if done >= trials:
-            if not any(search.on_edge for search in searches):
-                break
-            bar.expect(len(field))
-        proposals = [(search, search.propose()) for search in searches]
-        runs = heats.run([search.at(setting) for search, setting in proposals], seed, trial=True)
-        for (search, setting), run in zip(proposals, runs, strict=True):
-            search.record(setting, run.loss)
-            result.trials.append(run)
-            bar.announce(run)
-    result.on_edge = [search.entrant.name for search in searches if search.on_edge]
-    return [search.at(search.best) for search in searches]
+def _sweep() -> None:
+    """Free the last models off the clock, and hide whatever has been imported for them."""
+    gc.collect()
+    gc.freeze()
+
+
+def _validation_due(run: Run, baseline: Run, turn: int) -> bool:
+    """Now and then, and at every turn in which the run may pass the baseline's final loss."""
+    if turn % _VALIDATE_EVERY == 0:
+        return True
+    if baseline.status == "running":
+        return run is not baseline  # they take turns, so that loss is not known yet
+    return baseline.loss is not None and run.may_have_reached(baseline.loss)
+
+
+def _pace(run: Run) -> float:
+    return run.seconds / max(run.steps, 1)
