@@ -3,9 +3,9 @@
 from talweg._extras import needs
 
 with needs("race"):
+    from talweg.race.api import race
     from talweg.race.figures import plot, plot_samples
     from talweg.race.results import Result, Run, Standing
-    from talweg.race.runner import race
     from talweg.race.tables import report
     from talweg.race.workload import Workload
 

@@ -1,4 +1,4 @@
-"""The race: a rehearsal, tuning if it is asked for, and a heat for each seed."""
+"""The race: a warm-up, tuning if it is asked for, and a run of each entrant for each seed."""
 
 from collections.abc import Iterable, Mapping
 
@@ -6,12 +6,12 @@ import torch
 
 import talweg
 from talweg.race import settings
-from talweg.race.entrants import Entrant, Entry, line_up
-from talweg.race.heats import Budget, Heats, short_collections
+from talweg.race.entrants import Entrant, EntrantSpec, line_up
 from talweg.race.loading import load_workload
 from talweg.race.progress import Bar
 from talweg.race.replicas import join
 from talweg.race.results import Result
+from talweg.race.runner import Budget, Runner, short_collections
 from talweg.race.tuning import Search
 from talweg.race.workload import Workload
 
@@ -19,7 +19,7 @@ _MOST_WIDENING = 3
 
 
 def race(
-    entrants: Iterable[Entry] | Mapping[str, Entry] | None = None,
+    entrants: Iterable[EntrantSpec] | Mapping[str, EntrantSpec] | None = None,
     workload: Workload | str = "text",
     *,
     steps: int | None = None,
@@ -72,22 +72,22 @@ def race(
             | {"rank": replicas.rank, "threads": torch.get_num_threads()}
             | {"torch": str(torch.__version__), "talweg": talweg.__version__}
         )
-        heats = Heats(workload, budget, replicas, interleave, bar.advance)
+        runner = Runner(workload, budget, replicas, interleave, bar.advance)
         bar.expect(len(field) * (seeds + trials * tune))
         try:
-            heats.rehearse(field, seed)
+            runner.warm_up(field, seed)
             if tune:
-                field = _tune(field, heats, seed + seeds, trials, result, bar)
+                field = _tune(field, runner, seed + seeds, trials, result, bar)
             for each in range(seed, seed + seeds):
-                _race(field, heats, each, result, bar)
+                _race(field, runner, each, result, bar)
         except KeyboardInterrupt:
             result.interrupted = True
     return result
 
 
-def _race(field: list[Entrant], heats: Heats, seed: int, result: Result, bar: Bar) -> None:
+def _race(field: list[Entrant], runner: Runner, seed: int, result: Result, bar: Bar) -> None:
     baseline = None
-    for run in heats.run(field, seed):
+    for run in runner.run(field, seed):
         baseline = baseline or run
         run.seconds_to_baseline = run.seconds_to(baseline.loss)
         result.runs.append(run)
@@ -95,9 +95,9 @@ def _race(field: list[Entrant], heats: Heats, seed: int, result: Result, bar: Ba
 
 
 def _tune(
-    field: list[Entrant], heats: Heats, seed: int, trials: int, result: Result, bar: Bar
+    field: list[Entrant], runner: Runner, seed: int, trials: int, result: Result, bar: Bar
 ) -> list[Entrant]:
-    """Each round is a heat with one new setting for everybody, so all get the same budget."""
+    """Each round tries one new setting for every entrant, so all get the same budget."""
     searches = [Search(entrant) for entrant in field]
     for done in range(trials * _MOST_WIDENING):
         if done >= trials:
@@ -105,9 +105,9 @@ def _tune(
                 break
             bar.expect(len(field))
         proposals = [(search, search.propose()) for search in searches]
-        runs = heats.run([search.at(setting) for search, setting in proposals], seed, trial=True)
-        for (search, setting), run in zip(proposals, runs, strict=True):
-            search.record(setting, run.loss)
+        runs = runner.run([search.at(offset) for search, offset in proposals], seed, trial=True)
+        for (search, offset), run in zip(proposals, runs, strict=True):
+            search.record(offset, run.loss)
             result.trials.append(run)
             bar.announce(run)
     result.on_edge = [search.entrant.name for search in searches if search.on_edge]

@@ -21,7 +21,7 @@ BASELINE = "torch-adamw"
 RECIPE_SUFFIXES = (".yaml", ".yml", ".json", ".toml")
 
 Factory: TypeAlias = Callable[..., torch.optim.Optimizer]
-Entry: TypeAlias = str | Path | Rule | Recipe | Factory
+EntrantSpec: TypeAlias = str | Path | Rule | Recipe | Factory
 
 
 @dataclass(frozen=True)
@@ -100,7 +100,7 @@ class ClassEntrant:
 Entrant: TypeAlias = RecipeEntrant | ClassEntrant
 
 
-def line_up(entries: Iterable[Entry] | Mapping[str, Entry] | None) -> list[Entrant]:
+def line_up(entries: Iterable[EntrantSpec] | Mapping[str, EntrantSpec] | None) -> list[Entrant]:
     """The baseline, then the entries (by default the tuned rules), each under its own name."""
     if entries is None:
         entries = list(settings.TUNED)
@@ -120,7 +120,7 @@ def line_up(entries: Iterable[Entry] | Mapping[str, Entry] | None) -> list[Entra
     return list(named.values())
 
 
-def _entrant(entry: Entry) -> Entrant:
+def _entrant(entry: EntrantSpec) -> Entrant:
     if isinstance(entry, str | Path):
         return _named(str(entry))
     if isinstance(entry, Recipe):

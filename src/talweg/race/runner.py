@@ -1,4 +1,4 @@
-"""A heat: every entrant trains once, from one seed, within the budget."""
+"""Trains every entrant once, from one seed, within the budget."""
 
 import gc
 from collections.abc import Callable, Iterator, Sequence
@@ -50,8 +50,8 @@ class Budget(Config):
 
 
 @dataclass
-class Heats:
-    """Runs heats. A run is cut into turns, so that entrants can take them in rotation."""
+class Runner:
+    """Carries out the runs. Each is cut into turns, so that entrants can take them in rotation."""
 
     workload: Workload
     budget: Budget
@@ -61,14 +61,14 @@ class Heats:
     _first_step_seconds: dict[str, float] = field(default_factory=dict)
     _untrained: dict[int, Point] = field(default_factory=dict)
 
-    def rehearse(self, entrants: Sequence[Entrant], seed: int) -> None:
+    def warm_up(self, entrants: Sequence[Entrant], seed: int) -> None:
         """Warm the process up, then give each entrant a few steps on a model that is thrown away.
 
         They find what cannot run before any time is spent, and they pay for compilation. A second
         step may need a kernel that the first did not; that counts as a cost of the first.
         """
         try:
-            self._warm_up(entrants[0], seed)
+            self._warm_up_process(entrants[0], seed)
         except Exception as error:
             raise ValueError(f"the workload cannot run: {describe(error)}") from error
         for entrant in entrants:
@@ -97,7 +97,7 @@ class Heats:
                 yield run
             del trainers, trainer
 
-    def _warm_up(self, baseline: Entrant, seed: int) -> None:
+    def _warm_up_process(self, baseline: Entrant, seed: int) -> None:
         self.workload.check_fresh()
         trainer = Trainer(baseline, self.workload, seed, self.replicas)
         self._untrained[seed] = trainer.measure()
