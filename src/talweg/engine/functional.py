@@ -110,6 +110,14 @@ def step(
     return deltas, OptimizerState(now.counters(norm), now.counts(), now.arrays)
 
 
+def choose_masks(xp: Ops, plan: Plan, step: Array, weights: dict[int, Array]) -> list[Array]:
+    """The masks of this step for the pruned entries, given their updated weights by index."""
+    assert plan.recipe.prune is not None
+    parameters = [plan.entries[index].parameter for index in weights]
+    stored = [xp.astype(x, p.dtype) for x, p in zip(weights.values(), parameters, strict=True)]
+    return pruning.choose(xp, plan.recipe.prune, step, stored, [p.layout for p in parameters])
+
+
 class _Step:
     """One step under way: `update`, then `prune`, then take the `counters` and `counts`."""
 
@@ -249,10 +257,8 @@ class _Step:
             return
 
         def choose() -> list[Array]:
-            moved = ((self.param(i) + self.delta(i), entry) for i, entry in pruned.items())
-            weights = [xp.astype(x, entry.parameter.dtype) for x, entry in moved]
-            layouts = [entry.parameter.layout for entry in pruned.values()]
-            return pruning.choose(xp, prune, self.step, weights, layouts)
+            moved = {i: self.param(i) + self.delta(i) for i in pruned}
+            return choose_masks(xp, self.plan, self.step, moved)
 
         old = [self.arrays[i]["mask"] for i in pruned]
         due = self.ok & pruning.due(xp, prune, self.step)

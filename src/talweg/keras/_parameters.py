@@ -39,6 +39,13 @@ def path(variable: Variable) -> str:
     return variable.path if isinstance(variable, keras.Variable) else variable.name.split(":")[0]
 
 
+def check_shape(variable: Variable, given: Any, what: str) -> None:
+    """`given` may be one of TensorFlow's partly unknown shapes."""
+    shape = tuple(variable.shape)
+    if not getattr(given, "is_compatible_with", lambda shape: tuple(given) == shape)(shape):
+        raise ValueError(f"{path(variable)} has shape {shape}, but its {what} has {tuple(given)}")
+
+
 def _describe(variable: Variable) -> Parameter:
     dtype = keras.backend.standardize_dtype(variable.dtype)
     axes = _convolution_axes(path(variable), len(variable.shape))

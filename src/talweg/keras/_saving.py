@@ -1,56 +1,51 @@
-"""The optimiser's entry in a .keras or .weights.h5 file, and whether it fits a model.
+"""The optimiser's entry in a .keras or .weights.h5 file.
 
-Keras numbers its layers as they are made, so names change from process to process. Arrays are
-therefore stored by position, as Keras stores them, beside a manifest that says what they are.
+Arrays are stored by position, as Keras stores them, beside a manifest that says what they are.
 """
 
 import json
+import zlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from itertools import zip_longest
 from typing import Any, Self
 
+import keras
 import numpy as np
 
-from talweg.engine.functional import blank_state
+from talweg.engine import format1
+from talweg.engine.counters import Counters
+from talweg.engine.functional import OptimizerState
 from talweg.engine.parameters import Parameter
 from talweg.engine.plan import Entry, Plan
 from talweg.engine.state import FORMAT_VERSION
-from talweg.engine.validation import check_state, check_version
+from talweg.engine.validation import check_entry, check_version, describe
+from talweg.keras._parameters import Variable
+from talweg.keras._state import HEAD, unflatten
 from talweg.layout import Layout
+from talweg.rules import Rule
 
-HEAD = 2
-"""The arrays that an optimiser has before it is built: its iterations and its learning rate."""
+Record = Mapping[str, Any]
+"""What the manifest says of one parameter."""
 
 _MANIFEST = "talweg"
 
 
 @dataclass(frozen=True)
 class Saved:
-    """An optimiser's `arrays`: the head, one for each of the `keys` of its state, then Keras' own.
+    """An optimiser's variables as `arrays`, and what it takes to read them.
 
-    `options` are the arguments that decide which arrays Keras adds. `first_rate` is what the
-    learning rate began as.
+    Attributes:
+        options: The arguments that decide which arrays Keras adds.
+        first_rate: What the learning rate began as.
+        keys: In format 1, the names of the arrays that follow the head.
     """
 
     arrays: Sequence[np.ndarray]
-    keys: Sequence[str]
-    parameters: Sequence[Mapping[str, Any]]
+    parameters: Sequence[Record]
     options: Mapping[str, Any]
     first_rate: float
-
-    @classmethod
-    def of(
-        cls,
-        arrays: Sequence[np.ndarray],
-        plan: Plan | None,
-        options: Mapping[str, Any],
-        rate: float,
-    ) -> Self:
-        if plan is None:
-            return cls(arrays, [], [], options, rate)
-        keys = list(blank_state(plan, "float32").named())
-        return cls(arrays, keys, [_record(entry) for entry in plan.entries], options, rate)
+    version: int = FORMAT_VERSION
+    keys: Sequence[str] = ()
 
     @classmethod
     def read(cls, store: Any, first_rate: float) -> Self | None:
@@ -74,12 +69,10 @@ class Saved:
         arrays = [np.asarray(store[key]) for key in wanted]
         if (then := manifest["first_rate"]) != first_rate:
             arrays[1] = np.array(first_rate * (float(arrays[1]) / then if then else 1))
-        return cls(
-            arrays, manifest["keys"], manifest["parameters"], manifest["options"], first_rate
-        )
+        return cls(**manifest | {"arrays": arrays, "first_rate": first_rate})
 
     def write(self, store: Any) -> None:
-        manifest = {**vars(self), "arrays": len(self.arrays), "version": FORMAT_VERSION}
+        manifest = {**vars(self), "arrays": len(self.arrays)}
         store[_MANIFEST] = np.frombuffer(json.dumps(manifest).encode(), np.uint8)
         for index, array in enumerate(self.arrays):
             # Counts are int32 in the file, whatever the backend keeps them in.
@@ -88,9 +81,17 @@ class Saved:
     def with_head(self, head: Sequence[np.ndarray]) -> Self:
         return replace(self, arrays=[*head, *self.arrays[HEAD:]])
 
-    def state(self) -> dict[str, np.ndarray]:
-        """The arrays under the names of `RunState.named`."""
-        return dict(zip(self.keys, self.arrays[HEAD:], strict=False))
+    def check_options(self, options: Mapping[str, Any]) -> None:
+        for key, value in options.items():
+            if self.options[key] != value:
+                raise ValueError(
+                    f"the saved state does not fit this optimiser: {key} is {value} here, and "
+                    f"{self.options[key]} in the file"
+                )
+
+    def counters(self) -> Counters:
+        """They have the same place in both formats."""
+        return unflatten([], self.arrays[HEAD:]).counters
 
     def described(self) -> list[Parameter]:
         """The parameters as they were when the state was saved."""
@@ -99,48 +100,50 @@ class Saved:
             for p in self.parameters
         ]
 
-    def check(self, plan: Plan, options: Mapping[str, Any]) -> None:
-        """Raise unless the same parameters are trained in the same way."""
-        for key, value in options.items():
-            if self.options[key] != value:
-                raise _misfit(f"{key} is {value} here, and {self.options[key]} in the file")
-        for entry, saved in zip_longest(plan.entries, self.parameters):
-            _compare(entry, saved)
-        names = {p["name"]: e.name for p, e in zip(self.parameters, plan.entries, strict=True)}
-        check_state(plan, {_renamed(key, names): x for key, x in self.state().items()})
+    def rule(self, place: int) -> str:
+        """The name of a parameter's rule. Format 1 has the name of its class."""
+        rule = self.parameters[place]["rule"]
+        names = {cls.__name__: name for name, cls in Rule._members.items() if self.version == 1}
+        return names.get(rule, rule)
+
+    def state(self, plan: Plan, checked: Sequence[int]) -> OptimizerState:
+        """The state, given a plan with an entry for each saved parameter.
+
+        It is a ValueError if one of the `checked` entries is now trained in another way.
+        """
+        if self.version == 1:
+            return self._upgraded(plan, checked)
+        state = unflatten((p["keys"] for p in self.parameters), self.arrays[HEAD:])
+        for place in checked:
+            check_entry(plan.entries[place], state.arrays[place], self.parameters[place])
+        return state
+
+    def _upgraded(self, plan: Plan, checked: Sequence[int]) -> OptimizerState:
+        was = self.described()
+        for place in checked:
+            entry = plan.entries[place]
+            then = describe(replace(entry, parameter=was[place])) | {"rule": self.rule(place)}
+            check_entry(entry, entry.state, then)
+        # The keys begin with the names that the parameters had, and Keras may have renumbered them.
+        entries = [
+            replace(entry, parameter=replace(entry.parameter, names=parameter.names))
+            for entry, parameter in zip(plan.entries, was, strict=True)
+        ]
+        named = dict(zip(self.keys, self.arrays[HEAD:], strict=False))
+        return format1.upgrade(replace(plan, entries=entries), named)
 
 
-def _record(entry: Entry) -> dict[str, Any]:
+def record(entry: Entry, variable: Variable) -> Record:
     parameter = entry.parameter
-    return {
-        "name": entry.name,
-        "shape": list(parameter.shape),
+    return describe(entry) | {
         "dtype": parameter.dtype,
         "role": parameter.role,
         "layout": parameter.layout.axes,
-        "rule": type(entry.rule).__name__,
+        "keys": list(entry.state),
+        "checksum": checksum(variable),
     }
 
 
-def _compare(entry: Entry | None, saved: Mapping[str, Any]) -> None:
-    if entry is None:
-        raise _misfit(f"the file has state for {saved['name']}, which is not trained here")
-    if saved is None:
-        raise _misfit(f"the file has no state for {entry.name}")
-    own = _record(entry)
-    for key in ("shape", "rule", "layout") if entry.view else ("shape", "rule"):
-        if own[key] != saved[key]:
-            raise _misfit(f"{entry.name} has {key} {own[key]} here, and {saved[key]} in the file")
-
-
-def _renamed(key: str, names: Mapping[str, str]) -> str:
-    """A key begins with its parameter's name, which may itself have spaces in it."""
-    name = key
-    while name := name.rpartition(" ")[0]:
-        if name in names:
-            return names[name] + key.removeprefix(name)
-    return key
-
-
-def _misfit(difference: str) -> ValueError:
-    return ValueError(f"the saved state does not fit this optimiser: {difference}")
+def checksum(variable: Variable) -> int:
+    """Of a weight's values, which tell it from others where the names that Keras gives do not."""
+    return zlib.crc32(np.ascontiguousarray(keras.ops.convert_to_numpy(variable), "float32"))

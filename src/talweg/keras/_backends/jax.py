@@ -8,12 +8,12 @@ from typing import Any
 import jax
 import keras
 
-from talweg.engine import functional, memory
-from talweg.engine.functional import RunState
-from talweg.keras import _hooks, _learner, _run
+from talweg.engine import memory
+from talweg.engine.functional import OptimizerState
+from talweg.keras import _executor, _hooks, _learner
+from talweg.keras._executor import Flags, Grads
 from talweg.keras._learner import Batch, Measured
 from talweg.keras._parameters import Variable
-from talweg.keras._run import Grads
 from talweg.ops import Array
 from talweg.ops.jax import xp
 from talweg.recipe import Recipe
@@ -59,7 +59,7 @@ def as_gradient(grad: Any, variable: Variable) -> Array:
     return keras.ops.convert_to_tensor(grad, sparse=False)
 
 
-class Run(_run.Run):
+class Executor(_executor.PureExecutor):
     xp = xp
 
     def value(self, variable: Variable) -> Array:
@@ -74,26 +74,24 @@ class Run(_run.Run):
     def paths(self) -> list[str]:
         return ["XLA" if self.jit else "JAX ops"] * len(self.params)
 
-    def apply(self, grads: Grads, clipped_norm: Array) -> None:
+    def run(self, grads: Grads, clipped_norm: Array, absent: Flags) -> None:
         params, old = self.read()
-        moved, new = self._compiled(grads, params, old, self.scale(), clipped_norm)
+        moved, new = self._compiled(grads, params, old, self.scale(), clipped_norm, absent)
         for index, value in moved.items():
             self.params[index].assign(value)
         self.write(old, new)
 
     @functools.cached_property
-    def _compiled(self) -> Callable[..., tuple[Grads, RunState]]:
-        return jax.jit(self._step) if self.jit else self._step
+    def _compiled(self) -> Callable[..., tuple[Grads, OptimizerState]]:
+        return jax.jit(self._moved) if self.jit else self._moved
 
-    def _step(
-        self, grads: Grads, params: list[Array], old: RunState, scale: Array, clipped_norm: Array
-    ) -> tuple[Grads, RunState]:
-        deltas, new = functional.step(
-            xp, self.plan, self.aligned(grads), params, old, scale=scale, clipped_norm=clipped_norm
-        )
+    def _moved(
+        self, grads: Grads, params: list[Array], old: OptimizerState, *rest: Any
+    ) -> tuple[Grads, OptimizerState]:
+        deltas, new = self.step(self.plan, grads, params, old, *rest)
         if self.may_warn:
-            warn = functools.partial(jax.debug.callback, self.warn, new.tally, old.tally)
-            xp.cond(new.tally.alarming(old.tally), warn, lambda: None)
+            warn = functools.partial(jax.debug.callback, self.warn, new.counters, old.counters)
+            xp.cond(new.counters.alarming(old.counters), warn, lambda: None)
         moved = grads.keys() | dict(self.plan.pruned()).keys()  # a new mask needs no gradient
         return {index: params[index] + deltas[index] for index in moved}, new
 

@@ -16,11 +16,11 @@ from talweg.engine.functional import RunState
 from talweg.engine.phases import Verdict
 from talweg.engine.plan import Plan
 from talweg.engine.routing import Route
-from talweg.keras import _learner, _run
+from talweg.keras import _executor, _learner
+from talweg.keras._executor import Grads
 from talweg.keras._hooks import in_stateless_scope
 from talweg.keras._learner import Batch
 from talweg.keras._parameters import Variable
-from talweg.keras._run import Grads
 from talweg.ops import Array, host
 from talweg.ops.torch import xp
 from talweg.pruning import masks as pruning
@@ -64,7 +64,7 @@ def as_gradient(grad: Any, variable: Variable) -> Array:
     return keras.ops.convert_to_tensor(grad, getattr(grad, "dtype", variable.dtype))
 
 
-class Run(_run.Run):
+class Executor(_executor.Executor):
     """The variables' tensors are updated in place, and the counts are kept on the host."""
 
     xp = xp

@@ -9,13 +9,13 @@ from talweg.keras._backends.tensorflow.context import (
     replicas,
     restore,
 )
+from talweg.keras._backends.tensorflow.executor import Executor
 from talweg.keras._backends.tensorflow.learner import Learner
-from talweg.keras._backends.tensorflow.run import Run
 from talweg.ops.tensorflow import xp
 
 __all__ = [
+    "Executor",
     "Learner",
-    "Run",
     "all_sum",
     "as_gradient",
     "building",

@@ -10,20 +10,20 @@ import tensorflow as tf
 from talweg.engine import functional
 from talweg.engine.counters import Counters
 from talweg.engine.plan import Plan
-from talweg.keras import _run
+from talweg.keras import _executor
 from talweg.keras._backends.tensorflow import slices
 from talweg.keras._backends.tensorflow.context import local, native
+from talweg.keras._executor import Flags, Grads
 from talweg.keras._parameters import Variable
-from talweg.keras._run import Grads
 from talweg.ops import Array
 from talweg.ops.tensorflow import xp
 from talweg.ops.tensorflow_versions import maybe_in_xla
 from talweg.pruning import masks
 
-Update: TypeAlias = Callable[[Grads, Array], None]
+Update: TypeAlias = Callable[[Grads, Array, Flags], None]
 
 
-class Run(_run.Run):
+class Executor(_executor.PureExecutor):
     """Every replica takes the whole step on its own copy of the variables, in place."""
 
     xp = xp
@@ -38,18 +38,18 @@ class Run(_run.Run):
         path += "; graph under sparse gradients" * (self._xla and self.plan.recipe.lazy)
         return [path if self.jit else "TensorFlow ops: jit_compile=False"] * len(self.params)
 
-    def warn_late(self) -> None:
+    def settle(self) -> None:
         """A step inside a caller's XLA function cannot call back into Python."""
         if tf.executing_eagerly():
-            self.warn(self.tally())
+            self.warn(self.counters())
 
-    def apply(self, grads: Grads, clipped_norm: Array) -> None:
+    def run(self, grads: Grads, clipped_norm: Array, absent: Flags) -> None:
         lazy = self.plan.recipe.lazy and any(map(slices.is_sparse, grads.values()))
         if not lazy:  # outside XLA, which would compile anew for each number of rows
             grads = {i: slices.dense(x, self.params[i].shape) for i, x in grads.items()}
-        before = self.tally()
-        (self._sparse_update if lazy else self._dense_update)(grads, clipped_norm)
-        after = self.tally()
+        before = self.counters()
+        (self._sparse_update if lazy else self._dense_update)(grads, clipped_norm, absent)
+        after = self.counters()
         if prune := self.plan.recipe.prune:
             due = (after.step > before.step) & masks.due(xp, prune, before.step)
             xp.cond(due, lambda: self._compiled_prune(before.step), lambda: None)
@@ -88,45 +88,34 @@ class Run(_run.Run):
             function, jit_compile=xla or None, autograph=False, reduce_retracing=not xla
         )
 
-    def _update(self, grads: Grads, clipped_norm: Array) -> None:
+    def _update(self, grads: Grads, clipped_norm: Array, absent: Flags) -> None:
         params, old = self.read()
-        options = {"scale": self.scale(), "clipped_norm": clipped_norm}
-        deltas, new = functional.step(
-            xp, self._unpruned, self.aligned(grads), params, old, **options
-        )
+        scale = self.scale()
+        deltas, new = self.step(self._unpruned, grads, params, old, scale, clipped_norm, absent)
         for index in grads:
             local(self.params[index]).assign_add(deltas[index])
         self.write(old, new)
 
-    def _update_rows(self, grads: Grads, clipped_norm: Array) -> None:
+    def _update_rows(self, grads: Grads, clipped_norm: Array, absent: Flags) -> None:
         """The same update, on views of the sparse parameters and their state."""
-        params, rows, dense = list(self.params), {}, {}
+        params, arrays, dense = list(self.params), list(self.state.arrays), {}
         for index, grad in grads.items():
             if not slices.is_sparse(grad):
                 dense[index] = slices.dense(grad, params[index].shape)
                 continue
             _check_lazy(self.plan, index)
             grad = slices.coalesced(grad)
-            dense[index], rows[index] = grad.values, grad.indices
-            params[index] = _Rows(params[index], grad.indices)
-        owners = {key: x.entry for key, x in functional.blank_state(self.plan, "").named().items()}
-        views = {
-            id(variable): _Rows(variable, rows[owners[key]])
-            for key, variable in self.state.named().items()
-            if owners[key] in rows
-        }
-        state = self.state.map(lambda variable: views.get(id(variable), variable))
-        replace(self, params=params, state=state)._update(dense, clipped_norm)
+            dense[index], params[index] = grad.values, _Rows(params[index], grad.indices)
+            arrays[index] = {key: _Rows(x, grad.indices) for key, x in arrays[index].items()}
+        views = replace(self, params=params, state=self.state._replace(arrays=arrays))
+        views._update(dense, clipped_norm, absent)
 
     def _prune(self, step: Array) -> None:
-        prune, pruned = self.plan.recipe.prune, dict(self.plan.pruned())
-        assert prune is not None
-        weights = [self.value(self.params[index]) for index in pruned]
-        layouts = [entry.parameter.layout for entry in pruned.values()]
-        chosen = masks.choose(xp, prune, step, weights, layouts)
-        for (index, entry), weight, mask in zip(pruned.items(), weights, chosen, strict=True):
+        weights = {index: self.value(self.params[index]) for index, _ in self.plan.pruned()}
+        chosen = functional.choose_masks(xp, self.plan, step, weights)
+        for (index, weight), mask in zip(weights.items(), chosen, strict=True):
             local(self.params[index]).assign(xp.where(mask, weight, 0.0))
-            self.state.masks[entry.name].assign(mask)
+            self.state.arrays[index]["mask"].assign(mask)
 
     def _call_back(self, after: Counters, before: Counters) -> None:
         def warn(*values: Array) -> None:

@@ -1,0 +1,143 @@
+"""Takes steps on a plan's variables. Each backend adds how a step is run."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from typing import ClassVar, Literal, TypeAlias
+
+import numpy as np
+
+from talweg.engine import functional
+from talweg.engine.counters import Counters
+from talweg.engine.functional import OptimizerState
+from talweg.engine.plan import Plan
+from talweg.keras._parameters import Variable
+from talweg.keras._state import flatten
+from talweg.ops import Array, Ops
+
+Grads: TypeAlias = dict[int, Array]
+"""The gradients that exist, by the index of their entry in the plan."""
+
+Flags: TypeAlias = dict[int, Array]
+"""Booleans of shape (), by the index of an entry."""
+
+Jit: TypeAlias = bool | Literal["auto"]
+
+
+@dataclass(eq=False)
+class Executor:
+    """`state` holds Keras variables. `rate` is the learning rate, which began as `first_rate`."""
+
+    plan: Plan
+    params: Sequence[Variable]
+    state: OptimizerState
+    rate: Variable
+    first_rate: float
+    jit: Jit
+
+    xp: ClassVar[Ops]
+
+    def __post_init__(self) -> None:
+        self._seen = Counters()
+
+    def apply(self, grads: Grads, clipped_norm: Array) -> None:
+        """Take a step on gradients that are already reduced over the replicas."""
+        raise NotImplementedError
+
+    def apply_accumulated(self, grads: Grads, clipped_norm: Array, unsure: Collection[int]) -> None:
+        """The same for accumulated gradients, where an `unsure` one counts only if it is not 0."""
+        found = {i: x for i, x in grads.items() if i not in unsure or not self.xp.all(x == 0)}
+        self.apply(found, clipped_norm)
+
+    def paths(self) -> list[str]:
+        """How each entry's step is executed."""
+        raise NotImplementedError
+
+    def settle(self) -> None:
+        """Finish what the last steps left open. Called before the state is read or overwritten."""
+
+    def loaded(self) -> None:
+        """Called after the variables of the state were overwritten."""
+
+    def check_whole(self) -> None:
+        """Raise if a step was left partly applied. Called before the state is saved."""
+
+    def value(self, variable: Variable) -> Array:
+        return variable.value
+
+    def scale(self) -> Array:
+        """What has been done to the learning rate, as a factor."""
+        rate = self.value(self.rate)
+        return self.xp.where(rate == self.first_rate, 1.0, rate / self.first_rate)
+
+    def counters(self) -> Counters:
+        return Counters(*map(self.value, self.state.counters))
+
+    def read(self) -> tuple[list[Array], OptimizerState]:
+        return [self.value(param) for param in self.params], self.state.map(self.value)
+
+    def aligned(self, grads: Grads) -> list[Array]:
+        """For each entry, its gradient or None."""
+        return [grads.get(index) for index in range(len(self.params))]
+
+    def warn(self, counters: Counters, before: Counters | None = None) -> None:
+        """Warn of the streaks that have become long since `before`, or since the last look.
+
+        Every replica reports the same step, and only the first is heard.
+        """
+        counters, seen = Counters(*map(float, counters)), self._seen
+        self._seen = counters
+        if (counters.step, counters.skipped) != (seen.step, seen.skipped):
+            counters.warn(Counters(*map(float, before or seen)))
+
+
+class PureExecutor(Executor):
+    """Runs the engine's pure step, for the backends that trace and compile one."""
+
+    def apply(self, grads: Grads, clipped_norm: Array) -> None:
+        self.run(grads, clipped_norm, {})
+
+    def apply_accumulated(self, grads: Grads, clipped_norm: Array, unsure: Collection[int]) -> None:
+        self.run(grads, clipped_norm, {i: self.xp.all(grads[i] == 0) for i in unsure})
+
+    def run(self, grads: Grads, clipped_norm: Array, absent: Flags) -> None:
+        """Take a step. A trace cannot leave out the gradients that turn out to be `absent`."""
+        raise NotImplementedError
+
+    def step(
+        self,
+        plan: Plan,
+        grads: Grads,
+        params: list[Array],
+        old: OptimizerState,
+        scale: Array,
+        clipped_norm: Array,
+        absent: Flags,
+    ) -> tuple[list[Array], OptimizerState]:
+        """The engine's step, taken back for the absent, apart from what pruning does to them."""
+        xp, options = self.xp, {"scale": scale, "clipped_norm": clipped_norm}
+        deltas, new = functional.step(xp, plan, self.aligned(grads), params, old, **options)
+        for index, flag in absent.items():
+            arrays, mask = new.arrays[index], new.arrays[index].get("mask")
+            unmoved = 0.0 if mask is None else xp.where(mask, 0.0, -params[index])
+            deltas[index] = xp.where(flag, unmoved, deltas[index])
+            for key in arrays.keys() - {"mask"}:
+                arrays[key] = xp.where(flag, old.arrays[index][key], arrays[key])
+            own = np.arange(len(params)) == index
+            new = new._replace(counts=xp.where(flag & own, old.counts, new.counts))
+        return deltas, new
+
+    def write(self, old: OptimizerState, new: OptimizerState) -> None:
+        """Store the arrays of `new` that are not those of `old`."""
+        rows = zip(*(flatten(self.plan, state) for state in (self.state, old, new)), strict=True)
+        for variable, before, after in rows:
+            if after is not before:
+                variable.assign(after)
+
+    @property
+    def preconditioned(self) -> bool:
+        return any(entry.preconditioned for entry in self.plan.entries)
+
+    @property
+    def may_warn(self) -> bool:
+        """Whether there can be streaks of skipped steps or of failed roots."""
+        return self.plan.recipe.guarded or self.preconditioned

@@ -1,0 +1,63 @@
+"""The order of the optimiser's variables, which is also the order of the arrays in a file.
+
+First comes the head: Keras' iterations and the learning rate. Then the counts, the counters and
+each parameter's arrays. Last come Keras' own averages and accumulators, if it keeps any.
+"""
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import keras
+import numpy as np
+
+from talweg.engine import format1
+from talweg.engine.counters import Counters
+from talweg.engine.functional import OptimizerState, state_specs
+from talweg.engine.plan import Plan
+from talweg.engine.state import ArraySpec
+from talweg.keras._parameters import Variable
+from talweg.layout import View
+from talweg.ops import Array, Ops
+
+HEAD = 2
+"""How many variables an optimiser has before it is built."""
+
+
+def flatten(plan: Plan, state: OptimizerState) -> list[Any]:
+    """The plan gives the order of the keys, because JAX sorts those of a dict that it returns."""
+    tables = zip(plan.entries, state.arrays, strict=True)
+    arrays = [table[key] for entry, table in tables for key in entry.state]
+    return [state.counts, *state.counters, *arrays]
+
+
+def unflatten(keys: Iterable[Iterable[str]], flat: Sequence[Any]) -> OptimizerState:
+    """The state at the front of `flat`, given the keys of each parameter's arrays."""
+    items = iter(flat)
+    counts, counters = next(items), Counters(*(next(items) for _ in Counters._fields))
+    return OptimizerState(counters, counts, [{key: next(items) for key in own} for own in keys])
+
+
+def blueprint(
+    plan: Plan, params: Sequence[Variable], real: str
+) -> Iterator[tuple[str, ArraySpec, Variable, View | None]]:
+    """For each flattened array: its name, its spec, and its parameter and view if it has them."""
+    specs = state_specs(plan, real)
+    for name, spec in {"counts": specs.counts, **specs.counters._asdict()}.items():
+        yield name, spec, None, None
+    for entry, param in zip(plan.entries, params, strict=True):
+        for key, spec in entry.state.items():
+            yield f"{entry.name} {key}", spec, param, entry.view
+
+
+def first_value(xp: Ops, spec: ArraySpec, param: Variable, view: View | None) -> Array:
+    copied = isinstance(spec.fill, str)
+    return spec.initial(xp, keras.ops.convert_to_tensor(param) if copied else None, view)
+
+
+def upgraded(plan: Plan, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
+    """The values of all the variables, from a list that may be in the order of format 1."""
+    if len(arrays) <= HEAD or arrays[HEAD].ndim:  # format 1 has its version where the counts are
+        return list(arrays)
+    keys = format1.keys(plan)
+    state = format1.upgrade(plan, dict(zip(keys, arrays[HEAD:], strict=False)))
+    return [*arrays[:HEAD], *flatten(plan, state), *arrays[HEAD + len(keys) :]]
