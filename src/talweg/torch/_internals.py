@@ -52,7 +52,7 @@ def has_hooks(optimizer: torch.optim.Optimizer) -> bool:
 
 
 def version(x: Tensor) -> object:
-    """A value that changes when the tensor is written to. Without torch's counter, it always does."""
+    """Changes when the tensor is written to, and without torch's counter at every call."""
     return getattr(x, "_version", object())
 
 

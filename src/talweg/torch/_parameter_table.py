@@ -84,7 +84,7 @@ class ParameterTable:
         return new
 
     def entry(self, position: int, rules: GroupRules) -> Entry:
-        """How the parameter at this position is trained, with the type and shape that it has now."""
+        """How the parameter at this position is trained, in its present type and shape."""
         param, found = self.params[position], self._routes[position]
         parameter = _parameters.as_it_is_now(self._completed[self.places[param]], param)
         pruned = self._pruned[self.places[param]]

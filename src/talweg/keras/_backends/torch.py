@@ -1,38 +1,34 @@
-"""Keras on torch, on the fused kernels of the torch driver."""
+"""Keras on torch, on the executor of the torch driver."""
 
 import functools
-import math
 import operator
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 from typing import Any
 
 import keras
 import torch
 
-from talweg.engine import memory, phases
+from talweg.engine import memory
 from talweg.engine.counters import Counters
-from talweg.engine.functional import RunState
-from talweg.engine.phases import Verdict
-from talweg.engine.plan import Plan
 from talweg.engine.routing import Route
 from talweg.keras import _executor, _learner
 from talweg.keras._executor import Grads
 from talweg.keras._hooks import in_stateless_scope
 from talweg.keras._learner import Batch
 from talweg.keras._parameters import Variable
-from talweg.ops import Array, host
+from talweg.keras._state import flatten
+from talweg.ops import Array
 from talweg.ops.torch import xp
-from talweg.pruning import masks as pruning
+from talweg.rules import Rule
 from talweg.torch import _modes
 from talweg.torch._distributed.collectives import world_size
-from talweg.torch._step import tensors
-from talweg.torch._step.batching import Settings, Stepper
-from talweg.torch._step.gradients import Gradients
-from talweg.torch._step.jobs import Weights, columns
-from talweg.torch._step.masks import renew_masks
-from talweg.torch._step.tensors import TensorList
-from talweg.torch._step.update import Setting
+from talweg.torch._parameters import as_it_is_now
+from talweg.torch._step import executor as in_place
+from talweg.torch._step.batching import Compilation
+from talweg.torch._step.inputs import Rules
+from talweg.torch._step.step_counter import StepCounter
 
 
 def real() -> str:
@@ -66,107 +62,97 @@ def as_gradient(grad: Any, variable: Variable) -> Array:
 
 
 class Executor(_executor.Executor):
-    """The variables' tensors are updated in place, and the counts are kept on the host."""
+    """Updates the variables' tensors in place. The counts and the rate are kept on the host."""
 
     xp = xp
-    _bound: "_Bound | None" = None
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._compilation = Compilation(fused=bool(self.jit))
+        self._bound: in_place.Executor | None = None
+        self._tensors: list[Array] = []
+        self._counter = StepCounter(Counters(), self.plan.recipe.guarded)
+        for variable in (self.rate, self.state.counts, *self.state.counters):
+            variable.value.data = variable.value.data.cpu()
+
+    @torch.no_grad()
     def paths(self) -> list[str]:
-        bound = self._bind()
-        settings = self._settings(0, 1.0, Verdict(1.0 if self.plan.recipe.clip else None))
-        paths = bound.stepper.paths(bound.weights(TensorList(bound.params)), settings)
-        return [paths.get(index, "none: it is empty") for index in range(len(self.params))]
+        return self._bind().paths(self._rules(), self._counter.step)
 
     @torch.compiler.disable
     @torch.no_grad()
     def apply(self, grads: Grads, clipped_norm: Array) -> None:
         _modes.refuse_graph_capture()
-        if in_stateless_scope():  # the tensors in the scope are the caller's
-            for variable in (*self.params, *self.state.named().values()):
+        self.check_whole()
+        self.settle()
+        if stateless := in_stateless_scope():  # the tensors in the scope are the caller's
+            for variable in (*self.params, *flatten(self.plan, self.state)):
                 variable.assign(variable.value.clone())
-        recipe, bound, scale = self.plan.recipe, self._bind(), float(self.scale())
-        before = Counters(*(x.item() for x in self.tally()))
-        taken = bound.gradients.take(self.aligned(grads))
-        norm, verdict = self._judge(bound, taken, clipped_norm)
-        ok = not recipe.guarded or math.isfinite(norm)
-        settings = self._settings(before.step, scale, verdict)
-        failures = bound.update(taken, before.step, settings) if ok else []
-        rate = recipe.rate(host, recipe.rule, before.step) * scale
-        after = before.after(host, ok, rate, norm, bool(failures), sum(failures))
-        for variable, value in zip(self.state.tally, after, strict=True):
+        bound, counters = self._bind(), Counters(*(x.tolist() for x in self.counters()))
+        bound.state.counts[:] = self.state.counts.value.tolist()
+        self._counter = StepCounter(counters, self.plan.recipe.guarded)
+        try:
+            bound.step(self.aligned(grads), self._rules(), self._counter, clipped_norm=clipped_norm)
+        finally:
+            if stateless or not self._counter.is_waiting:
+                self._publish()
+
+    def settle(self) -> None:
+        if self._counter.is_waiting:
+            self._publish()
+
+    def loaded(self) -> None:
+        self._counter.damage = None
+
+    def check_whole(self) -> None:
+        self._counter.check_whole()
+
+    @torch.no_grad()
+    def _publish(self) -> None:
+        """Write the outcome of the last step into the variables."""
+        assert self._bound is not None
+        for variable, value in zip(self.state.counters, self._counter.settle(), strict=True):
             variable.value.fill_(value)
-        self.warn(after, before)
+        self.state.counts.value.copy_(torch.from_numpy(self._bound.state.counts))
 
-    def _judge(self, bound: "_Bound", grads: TensorList, norm: Array) -> tuple[float, Verdict]:
-        clip = self.plan.recipe.clip
-        if norm is not None or not (clip or self.plan.recipe.guarded):
-            return math.nan if norm is None else float(norm), Verdict()
-        norm = float(xp.sqrt(bound.gradients.sum_of_squares(grads, [1.0] * len(grads))))
-        return norm, Verdict(clip and float(clip.factor(host, norm)))
-
-    def _settings(self, step: int, scale: float, verdict: Verdict) -> Settings:
-        recipe = self.plan.recipe
+    def _rules(self) -> Rules:
+        recipe, scale = self.plan.recipe, self.scale().tolist()
 
         @functools.cache
-        def setting(route: Route) -> Setting:
-            rule = route.follow(recipe, recipe.rule)
-            rate = recipe.rate(host, rule, step) * scale
-            return Setting(rule, phases.scalars(host, rule, rate, step), verdict)
+        def rule(route: Route) -> Rule:
+            found = route.follow(recipe, recipe.rule)
+            return found if scale == 1 else found.with_settings(lr=found.lr * scale)
 
-        return lambda index: setting(self.plan.entries[index].route)
+        return rule
 
-    def _bind(self) -> "_Bound":
-        params, state = self.read()
-        if self._bound is None or not self._bound.holds(params, state):
-            self._bound = _Bound(self.plan, params, state, fused=bool(self.jit))
+    def _bind(self) -> in_place.Executor:
+        """The executor for the variables' tensors as they are now."""
+        params = [self.value(param) for param in self.params]
+        arrays = [{key: x.value for key, x in table.items()} for table in self.state.arrays]
+        tensors = [*params, *(x for table in arrays for x in table.values())]
+        if (
+            self._bound
+            and all(map(operator.is_, tensors, self._tensors))
+            and self._bound.still_fits()
+        ):
+            return self._bound
+        self._bound = None
+        pairs = zip(self.plan.entries, params, strict=True)
+        entries = [replace(x, parameter=as_it_is_now(x.parameter, param)) for x, param in pairs]
+        tables = [_Repointing(table) for table in arrays]
+        plan = replace(self.plan, entries=entries)
+        self._bound, self._tensors = (
+            in_place.Executor(plan, params, tables, self._compilation),
+            tensors,
+        )
         return self._bound
 
 
-class _Bound:
-    """The torch driver's machinery, set up for these very tensors."""
+class _Repointing(dict[str, Any]):
+    """A table of Keras' own tensors. One that is replaced takes over the new one's memory."""
 
-    def __init__(self, plan: Plan, params: list[Array], state: RunState, fused: bool) -> None:
-        self.plan, self.params = plan, params
-        slots = [state.of(bucket) for bucket in plan.buckets]
-        self.masks: list[Array] = [state.masks.get(entry.name) for entry in plan.entries]
-        self.carries = [state.carries.get(entry.name) for entry in plan.entries]
-        for bucket, table in zip(plan.buckets, slots, strict=True):
-            _lay_out(params[bucket.members[0].entry], [] if bucket.first.view else table.values())
-        for param, *others in zip(params, self.masks, self.carries, strict=True):
-            _lay_out(param, [x for x in others if x is not None])
-        self.stepper = Stepper(plan, slots, fused, warned=set())
-        self.gradients = Gradients(plan.entries, params, plan.recipe.lazy, fused)
-        self._state, self._forms = list(state.named().values()), tensors.Signatures(params)
-        self._addresses = tensors.addresses(self._state)
-
-    def holds(self, params: list[Array], state: RunState) -> bool:
-        now = [*params, *state.named().values()]
-        same = all(map(operator.is_, [*self.params, *self._state], now))
-        in_place = tensors.addresses(self._state) == self._addresses
-        return same and in_place and self._forms.match(params)
-
-    def weights(self, grads: TensorList) -> Weights:
-        return columns(grads, self.params, self.masks, self.carries)
-
-    def update(self, grads: TensorList, step: int, settings: Settings) -> list[int]:
-        """Update and prune. For each refresh that was due, the number of blocks that failed."""
-        counts, prune = [step] * len(grads), self.plan.recipe.prune
-        parts = list(
-            self.stepper.stage(self.weights(grads), counts, settings, self.gradients.kinds)
-        )
-        for part in parts:
-            part.commit()
-        torch.autograd.graph.increment_version([self.params[i] for i in self.gradients.present])
-        if prune and pruning.due(host, prune, step):
-            renew_masks(self.plan, step, self.params, self.masks, None)
-        return [int(part.failures) for part in parts if part.failures is not None]
-
-
-def _lay_out(param: Array, states: Iterable[Array]) -> None:
-    """A kernel walks a parameter and its state together, so they need the same strides."""
-    for x in states:
-        if x.device != param.device or not tensors.same_order(x, param):
-            x.data = torch.empty_like(param, dtype=x.dtype).copy_(x)
+    def __setitem__(self, key: str, x: Array) -> None:
+        self.setdefault(key, x).data = x.data
 
 
 class Learner(_learner.Learner):

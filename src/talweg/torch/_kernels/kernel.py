@@ -28,8 +28,8 @@ class Operand(NamedTuple):
     """Memory that a kernel reads or writes.
 
     A "scattered" operand is a list of tensors, each where its owner keeps it, and a "gathered" one
-    is a copy of their blocks in one stack. The others are one contiguous tensor too, with a value for
-    each element ("stack"), row, column or matrix ("item"), or one for all ("uniform"). "sums"
+    is a copy of their blocks in one stack. The others are one contiguous tensor too, with a value
+    for each element ("stack"), row, column or matrix ("item"), or one for all ("uniform"). "sums"
     receives a reduction.
     """
 

@@ -1,8 +1,8 @@
 """The table that a launch reads: where its scattered tensors are, and its numbers.
 
-A table is int64 words: the number of tensors; the numbers' stride from one tensor to the next, which
-is 0 if all share them; a list of addresses for each scattered operand; and the numbers, as float64.
-It holds nothing that a step allocates, so all of a step's tables can go to a device in one copy.
+A table is int64 words: the number of tensors; the numbers' stride from one tensor to the next,
+which is 0 if all share them; a list of addresses for each scattered operand; and the numbers, as
+float64. It holds nothing that a step allocates, so a step's tables go to a device in one copy.
 """
 
 import itertools

@@ -94,7 +94,7 @@ class Batcher:
                     yield StackedJob(*common, members, stacks)
 
     def _cut(self, bucket: Bucket, run: list[Member]) -> Iterator[tuple[list[Blocks], slice]]:
-        """The members' blocks with their place in the bucket. One too large for it comes in parts."""
+        """The members' blocks and their place in the bucket. One too large comes in parts."""
 
         def blocks(member: Member, start: int, stop: int) -> Blocks:
             view = self._entries[member.entry].view

@@ -208,7 +208,7 @@ class Executor:
         return norm, Verdict(factor, ok)
 
     def _apply(self, weights: Weights, inputs: StepInputs, counter: StepCounter) -> tuple[Any, Any]:
-        """Update and prune. Gives the refreshes on all ranks, and the blocks that failed in them."""
+        """Update and prune. Gives the number of refreshes on all ranks, and of failed blocks."""
         masks, writer, step, ok = (
             self._masks,
             Writer(self.workspace),
@@ -274,8 +274,8 @@ class Executor:
             ):
                 warned.add(str(reason))
                 warnings.warn(
-                    f"talweg updates {self.plan.entries[job.indices[0]].name} without a fused kernel, "
-                    f"which is slower: {reason}. explain() shows the path of each parameter.",
+                    f"talweg updates {self.plan.entries[job.indices[0]].name} without a fused "
+                    f"kernel, which is slower: {reason}. explain() shows each parameter's path.",
                     RuntimeWarning,
                     stacklevel=2,
                 )

@@ -17,7 +17,7 @@ from talweg.torch._distributed import shards
 from talweg.torch._step import tensors
 
 Table: TypeAlias = dict[str, Any]
-"""A parameter's state by key: its count as "step", the schema's arrays, and what others put there."""
+"""A parameter's state by key: its count as "step", the schema's arrays, and others' own keys."""
 
 
 class InPlaceState:
@@ -74,7 +74,9 @@ class InPlaceState:
         return all(table.get(key) is x for own, table in pairs for key, x in own.items())
 
     def _show(self, index: int, key: str, x: Tensor) -> None:
-        self.own[index][key] = self._tables[index][key] = x
+        table = self._tables[index]
+        table[key] = x
+        self.own[index][key] = table[key]  # which is not `x`, in a table that keeps its tensors
 
     def _bucket(self, bucket: Bucket) -> State:
         first, stacks = bucket.members[0], {}

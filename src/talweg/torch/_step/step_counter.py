@@ -40,9 +40,13 @@ class StepCounter:
         self._pending: _Pending | None = None
 
     @property
+    def is_waiting(self) -> bool:
+        return self._pending is not None
+
+    @property
     def step(self) -> int:
         """The run's step, if the last one turns out to have been applied."""
-        return self._counters.step + (self._pending is not None)
+        return self._counters.step + self.is_waiting
 
     def check_whole(self) -> None:
         if self.damage:
