@@ -12,7 +12,7 @@ from benchmarks.shapes import SETS
 from benchmarks.timing import at_least, at_most, show
 from benchmarks.torch_setup import WHERE, interleave, parameters
 
-TARGETS = dict(zip(SETS, (1.15, 0.67, 0.33), strict=True))
+TARGETS = dict(zip(SETS, (1.0, 0.85, 0.4), strict=True))
 RULES = (tw.AdamW(), tw.QHAdam(nus=(0.7, 1.0)), tw.QHM(), tw.PowerSign(), tw.AddSign())
 ADAFACTOR = tw.preset("torch.adafactor")
 

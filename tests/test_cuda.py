@@ -13,7 +13,7 @@ from harness import RULES, error, problem, run
 from torch_helpers import assert_identical, every_rule, leaves, set_grads, snapshot
 
 import talweg as tw
-from talweg.torch._kernels import cuda
+from talweg.torch._kernels import cuda, tables
 
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 DEVICE = "cpu" if INTERPRETED else "cuda"
@@ -165,6 +165,23 @@ def test_grad_scaler_decides_on_the_device(name, clip):
         assert ours.stats() == pytest.approx(expected.stats())
         torch.testing.assert_close(snapshot(ours), snapshot(expected), rtol=1e-5, atol=1e-6)
     assert scaler.get_scale() == 2**15
+
+
+@pytest.mark.parametrize("name", ["adamw", "adafactor", "muon"])
+def test_other_counts_match_and_a_steps_tables_go_up_in_one_copy(name, monkeypatch):
+    uploads, upload, runs = [], tables.upload, []
+    monkeypatch.setattr(tables, "upload", lambda *x: uploads.append(1) or upload(*x))
+    for fused in (False, True):
+        runs.append(params := on_device((4, 8), (4, 8), (8, 4), (5,)))
+        recipe = replace(full_recipe(RULES[name]), prune=None)
+        optimizer = tw.torch.Optimizer(params, recipe, fused=fused, layouts={"param2": "io"})
+        set_grads(params, 0)
+        optimizer.state[params[1]]["step"] += 3
+        for _ in range(2):
+            uploads.clear()
+            optimizer.step()
+    assert len(uploads) == 1
+    torch.testing.assert_close(*runs, rtol=1e-5, atol=1e-5)
 
 
 def test_the_eager_path_warns_once_with_its_reason():

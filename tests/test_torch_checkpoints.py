@@ -29,7 +29,7 @@ import talweg as tw
 
 Optimizer = tw.torch.Optimizer
 RAMP = tw.Prune(tw.schedules.SparsityRamp(final=0.75, begin=1, end=8), every=2)
-FIXTURE = Path(__file__).parent / "fixtures/format1/torch.pt"
+FIXTURES = Path(__file__).parent / "fixtures"
 
 
 def full_recipe(rule):
@@ -95,8 +95,9 @@ def test_a_checkpoint_from_another_process_resumes_bit_identically(tmp_path):
         assert_identical(*pair)
 
 
-def test_checkpoints_of_format_1_open():
-    pairs = list(resume_checkpoints(FIXTURE))
+@pytest.mark.parametrize("version", [1, 2])
+def test_checkpoints_of_each_format_open(version):
+    pairs = list(resume_checkpoints(FIXTURES / f"format{version}/torch.pt"))
     assert len(pairs) == 11
     for pair in pairs:
         torch.testing.assert_close(*pair, rtol=0, atol=2e-5)
@@ -133,7 +134,7 @@ def edited(state, edit):
 
 def newer_record(state):
     group = state["param_groups"][0]
-    group["talweg"] = json.dumps(json.loads(group["talweg"]) | {"format_version": 2})
+    group["talweg"] = json.dumps(json.loads(group["talweg"]) | {"format_version": 3})
 
 
 SHAMPOO = tw.Shampoo(block_size=6)
@@ -149,8 +150,8 @@ MISFITS = {
     r"b: 'm' has shape \(1,\)": lambda: edited(
         state_of(SHAMPOO), lambda x: x["state"][1].update(m=torch.zeros(1))
     ),
-    "format version 2": lambda: state_of(SHAMPOO) | {"format_version": 2},
-    "version 2.*upgrade talweg": lambda: edited(state_of(SHAMPOO), newer_record),
+    "format version 3": lambda: state_of(SHAMPOO) | {"format_version": 3},
+    "version 3.*upgrade talweg": lambda: edited(state_of(SHAMPOO), newer_record),
     r"groups have \[1\] parameters": lambda: Optimizer(leaves((6, 12)), SHAMPOO).state_dict(),
     "not talweg's": lambda: torch.optim.RMSprop(leaves((6, 12), (5,))).state_dict(),
     "amsgrad=True": lambda: torch.optim.Adam(leaves((6, 12), (5,)), amsgrad=True).state_dict(),

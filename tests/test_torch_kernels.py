@@ -77,8 +77,14 @@ def test_fused_equals_eager_and_stays_inside(rule, specs, dtype, present, lr, we
         assert_identical([x.grad for x in placed], [x.grad for x in plain])
     arena.assert_intact()
     assert [x.stride() for x in placed] == strides
-    tolerance = {torch.float64: 1e-10, torch.float32: 2e-5, torch.bfloat16: 2e-2}[dtype]
-    torch.testing.assert_close(placed, plain, rtol=tolerance, atol=tolerance)
+    if dtype != torch.bfloat16:
+        tolerance = 1e-10 if dtype == torch.float64 else 2e-5
+        torch.testing.assert_close(placed, plain, rtol=tolerance, atol=tolerance)
+        return
+    # Both round the same float32 sum, so only the rare weight near a tie goes the other way.
+    ours, theirs = (torch.cat([x.detach().flatten() for x in each]) for each in (placed, plain))
+    assert (ours != theirs).sum() <= 1 + len(ours) // 200
+    torch.testing.assert_close(ours, theirs, rtol=2**-7, atol=1e-3)
 
 
 @every_rule

@@ -71,7 +71,8 @@ def test_kernels_compile_to_wide_accesses_and_no_spills(
     assert len(kernels) > 1
     target = triton.backends.compiler.GPUTarget("cuda", architecture, 32)
     for kernel in kernels:
-        source = triton.compiler.ASTSource(cuda.define(kernel), {"tiles": "*i64", "block": "*i64"})
+        signature = {"tiles": "*i64"} | dict.fromkeys(cuda.arguments(kernel), "i64")
+        source = triton.compiler.ASTSource(cuda.define(kernel), signature)
         assembly = triton.compile(source, target=target).asm
         assert f".target sm_{architecture}" in assembly["ptx"]
         assert spilled_bytes(assembly["cubin"], tmp_path) == 0
@@ -80,5 +81,5 @@ def test_kernels_compile_to_wide_accesses_and_no_spills(
         stored = [write.operand for write in kernel.writes if write.how == "store"]
         for access, indices in (("ld", loaded), ("st", stored)):
             operands = [kernel.operands[index] for index in indices]
-            full = [x.dtype for x in operands if x.kind in ("scattered", "stack")]
+            full = [x.dtype for x in operands if x.kind in ("scattered", "gathered", "stack")]
             assert wide_bytes(assembly["ptx"], access) >= 8 * sum(BYTES.get(x, 0) for x in full)

@@ -1,7 +1,9 @@
 """What each rank does in the tests of DDP and FSDP2: `torch_ranks.py JOB RANK SIZE FOLDER`."""
 
+import copy
 import datetime
 import os
+import pickle
 import sys
 from collections import Counter
 from dataclasses import replace
@@ -17,6 +19,7 @@ from torch import nn
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
+from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.distributed.tensor import DTensor, Shard
 from torch.nn.parallel import DistributedDataParallel
 from torch_helpers import (
@@ -31,6 +34,7 @@ from torch_helpers import (
 )
 
 import talweg as tw
+from talweg.engine import memory
 from talweg.torch._distributed import collectives
 
 Optimizer, train_step = tw.torch.Optimizer, tw.torch.train_step
@@ -287,6 +291,61 @@ def check_without_torchs_private_groups():
         torch.testing.assert_close(weights(model), alone(recipe, 3)[0], rtol=0, atol=1e-8)
 
 
+def check_small_rounds_change_nothing():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(memory, "bucket_limit", lambda entries, accelerated: 1100)
+        for wrap in (DistributedDataParallel, fsdp):
+            check_equals_one_process(wrap, full_recipe(RULES["soap"]), steps=4)
+
+
+def check_copies_under_ddp():
+    model = DistributedDataParallel(network())
+    optimizer = Optimizer(model, tw.Muon())
+    train_step(loss_fn, model, optimizer)(share(batch(0)))
+    twins = [optimizer, copy.deepcopy(optimizer), pickle.loads(pickle.dumps(optimizer))]
+    dist.all_gather_object(pickles := [None] * dist.get_world_size(), pickle.dumps(optimizer))
+    for twin in twins:
+        set_grads(twin.param_groups[0]["params"], 1)
+        twin.step()
+        assert_identical(snapshot(twin), snapshot(optimizer))
+    with pytest.raises(RuntimeError, match="share of state that was divided"):
+        pickle.loads(pickles[1 - dist.get_rank()]).step()
+
+
+def check_zero_redundancy_resumes_the_schedule():
+    recipe, model = (
+        tw.Recipe(tw.AdamW(0.01), tw.schedules.Cosine(8), skip_nonfinite=True),
+        network(),
+    )
+    saved = [None]
+    for steps in (range(3), range(3, 6)):
+        optimizer = ZeroRedundancyOptimizer(model.parameters(), Optimizer, recipe=recipe)
+        if saved[0]:
+            optimizer.load_state_dict(saved[0])
+        for step in steps:
+            optimizer.zero_grad()
+            loss_fn(model, batch(step)).backward()
+            optimizer.step()
+        optimizer.consolidate_state_dict(0)
+        dist.broadcast_object_list(
+            saved := [optimizer.state_dict() if not dist.get_rank() else None]
+        )
+    torch.testing.assert_close(weights(model), alone(recipe, 6)[0], rtol=0, atol=1e-12)
+
+
+def check_no_state_is_made_before_sharding():
+    """Accelerate saves and loads the optimiser, shards the model, and swaps the parameters."""
+    model, recipe = network(), full_recipe(RULES["muon"])
+    optimizer = Optimizer(model, recipe)
+    optimizer.load_state_dict(optimizer.state_dict())
+    assert not optimizer.state
+    optimizer.param_groups[0]["params"][:] = fsdp(model).parameters()
+    step = train_step(loss_fn, model, optimizer)
+    for index in range(3):
+        step(share(batch(index)))
+    torch.testing.assert_close(weights(model), alone(recipe, 3)[0], rtol=0, atol=1e-8)
+
+
 def checkpointed(wrap, name, folder, steps, load):
     model = wrap(network())
     optimizer = Optimizer(model, full_recipe(RULES[name]))
@@ -324,7 +383,7 @@ def four(folder):
     dist.barrier()
     if dist.get_rank() == 3:
         os._exit(0)
-    with pytest.raises(RuntimeError):
+    with pytest.raises(RuntimeError, match="partly applied"):
         optimizer.step()
     os._exit(0)
 
@@ -352,6 +411,10 @@ def pair(folder):
     check_only_served_devices_reach_the_backend()
     check_offloaded_state_stays_with_its_parameter()
     check_grad_scaler_on_shards()
+    check_small_rounds_change_nothing()
+    check_copies_under_ddp()
+    check_zero_redundancy_resumes_the_schedule()
+    check_no_state_is_made_before_sharding()
 
 
 def three(folder):

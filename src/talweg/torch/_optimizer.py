@@ -172,7 +172,13 @@ class Optimizer(torch.optim.Optimizer):
         self._training.counter.check_whole()
         executor = self._executor_if_sure()
         self._training.counter.settle()
-        return _checkpoint.complete(super().state_dict(), self._training, executor)
+        present, state = set(self._training.table.params), self.state
+        # torch would fail on the state of a parameter that has left the groups.
+        self.state = {k: x for k, x in state.items() if k in present or not isinstance(k, Tensor)}  # type: ignore[assignment]
+        try:
+            return _checkpoint.complete(super().state_dict(), self._training, executor)
+        finally:
+            self.state = state
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Go on from talweg's state, or from that of `torch.optim.Adam` or `AdamW`.

@@ -2,7 +2,7 @@
 
 import functools
 import operator
-from collections.abc import Container, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -48,14 +48,10 @@ class ParameterTable:
         now: list[Tensor] = functools.reduce(operator.iadd, members, [])
         return list(map(len, members)) == self._sizes and all(map(operator.is_, now, self.params))
 
-    def updated(
-        self, groups: Groups, added: Mapping[Tensor, Parameter | None], kept: Container[Tensor]
-    ) -> "ParameterTable":
+    def updated(self, groups: Groups, added: Mapping[Tensor, Parameter | None]) -> "ParameterTable":
         """The table for the groups as they are now.
 
-        Args:
-            added: The tensors that came through `add_param_group`, with what is known of each.
-            kept: The tensors to remember even if they are in no group.
+        `added` has the tensors that came through `add_param_group`, with what is known of each.
         """
         new = ParameterTable(self._recipe, self._layouts, self.described, self.places)
         new._groups = [(group, list(group["params"])) for group in groups]
@@ -71,7 +67,6 @@ class ParameterTable:
             param for param in new.params if param not in new.places and param not in added
         ]
         new._describe_newcomers(added)
-        new.places = {x: place for x, place in new.places.items() if x in present or x in kept}
         new._refuse_flattened(strangers)
         grew = len(new.described) > len(self._completed)
         new._completed = complete(new.described, self._layouts) if grew else self._completed

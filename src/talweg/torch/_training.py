@@ -59,7 +59,8 @@ class Training:
         """Take in the groups' settings and members."""
         self.rules.read(groups)
         if not self.table.lists(groups):
-            self.table = self.table.updated(groups, self.added, state)
+            self.table = self.table.updated(groups, self.added)
+            self._forget_departed(state)
             self.added, self._regrouped, self._structures = {}, self._stamp is not None, None
         if (
             self._stamp is not None
@@ -155,6 +156,17 @@ class Training:
             for group in groups:
                 group[STEP] = step
 
+    def _forget_departed(self, state: States) -> None:
+        """Free the unused state of tensors that have left, and remember those that may return."""
+        places, present = self.table.places, set(self.table.params)
+        taken = {places[param] for param in present}
+        for param in places.keys() - present:
+            if param in state and _is_unused(state[param]):
+                del state[param]
+                self._shapes.pop(places[param], None)
+            if param not in state and (places[param] in taken or places[param] in self._shapes):
+                del places[param]  # it was replaced, or else its state was deleted on purpose
+
     def _spanning(self) -> str | None:
         """A part of the recipe that takes one call of `step` for one step of all parameters."""
         recipe = self.recipe
@@ -197,6 +209,11 @@ class Training:
             # A mask that keeps nothing is chosen again by the next step.
             empty = torch.zeros((), dtype=torch.bool, device="cpu").expand(shape)
             table["mask"] = self._masks[place] if shape == was else empty
+
+
+def _is_unused(table: Table) -> bool:
+    arrays = (x for key, x in table.items() if key != "mask")
+    return all(type(x) is Tensor and (x.is_meta or not x.any()) for x in arrays)
 
 
 def _contents(state: States) -> list[Any]:
