@@ -10,7 +10,7 @@ import pytest
 
 import talweg as tw
 
-FIXTURES = Path(__file__).parent / "fixtures" / "format1"
+FIXTURES = Path(__file__).parent / "fixtures"
 FEW = ("adamw", "sgd")
 BACKEND = keras.backend.backend()
 
@@ -93,15 +93,72 @@ def check_resume_is_bit_identical_from_both_kinds_of_file(folder):
 
 
 def check_format_1_opens_and_goes_on(folder):
+    assert_goes_on(FIXTURES / "format1" / "keras.keras")
+
+
+def check_format_2_opens_and_goes_on(folder):
+    """In this file, the layer under SOAP had no gradient in the first step."""
+    assert_goes_on(FIXTURES / "format2" / "keras.keras", absent_at_first="by_soap")
+
+
+def assert_goes_on(file, absent_at_first=None):
     """The file was saved on TensorFlow, after two steps of this recipe."""
     rules = ("adamw", "adafactor", "shampoo", "soap")
     data = km.batches(5, rules)
-    model = keras.saving.load_model(FIXTURES / "keras.keras")
+    model = keras.saving.load_model(file)
     assert model.optimizer.stats()["step"] == 2
     for batch in data[2:]:
         grads = km.loss_and_gradient(km.weights(model), batch)[1]
         model.optimizer.apply([np.float32(x.T) for x in grads.values()])
-    km.assert_trained(model, km.expected(km.recipe(rules), data, rules), 2e-3)
+    km.assert_trained(model, km.expected(km.recipe(rules), data, rules, absent_at_first), 2e-3)
+
+
+def check_branches_that_take_turns_have_their_own_counts(folder):
+    """Each moves as it would alone. Under accumulation, any micro-step gives it its turn."""
+    rule, (start, *grads) = tw.Adam(lr=0.1), np.float32([[1, 2], [3, -1], [-2, 5], [4, 1]])
+    alone, reference = keras.Variable(start), tw.keras.Optimizer(rule, jit_compile=False)
+    for grad in grads:
+        reference.apply([grad], [alone])
+    for micro_steps, turns in ((None, "abcabcabc"), (2, "abccabccabcc")):
+        weights = {name: keras.Variable(start) for name in "abc"}
+        optimizer = tw.keras.Optimizer(
+            rule, jit_compile=False, gradient_accumulation_steps=micro_steps
+        )
+        optimizer.build(list(weights.values()))
+        for index, name in enumerate(turns):
+            share = 2 if micro_steps and name != "c" else 1
+            optimizer.apply([share * grads[index * 3 // len(turns)]], [weights[name]])
+        for weight in weights.values():
+            np.testing.assert_allclose(weight.numpy(), alone.numpy(), rtol=1e-6)
+
+
+def check_a_layer_that_is_frozen_before_saving_leaves_the_others_their_state(folder):
+    """Without the last layer, the one before it would pass for the head, and leave Muon."""
+    model = km.stack(tw.Recipe(tw.Muon(), prune=tw.Prune(0.5)), use_ema=True)
+    km.nudge(model)
+    model.layers[-1].trainable = False
+    model.save(folder / "model.keras")
+    with pytest.warns(UserWarning, match="left out"):
+        loaded = keras.saving.load_model(folder / "model.keras")
+    km.assert_identical(loaded.get_weights(), model.get_weights())
+    for each in (loaded, model):
+        km.nudge(each)
+    km.assert_identical(loaded.get_weights(), model.get_weights())
+
+
+def check_a_layer_that_is_thawed_before_loading_starts_a_new_run(folder):
+    saved = km.stack(tw.Adam(), frozen=[0])
+    km.nudge(saved)
+    saved.save_weights(folder / "model.weights.h5")
+    loaded, fresh = km.stack(tw.Adam()), km.stack(tw.Adam())
+    fresh.set_weights(saved.get_weights())
+    loaded.load_weights(folder / "model.weights.h5")
+    with pytest.warns(UserWarning, match="starts afresh: the file has no state for"):
+        loaded.train_on_batch(*km.batches(1, ["one"])[0])
+    fresh.train_on_batch(*km.batches(1, ["one"])[0])
+    km.assert_identical(
+        *(km.snapshot([*m.weights, *m.optimizer.variables]) for m in (loaded, fresh))
+    )
 
 
 def check_a_long_streak_of_skips_warns_once_and_changes_nothing(folder):

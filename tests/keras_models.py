@@ -45,6 +45,25 @@ def model(rules=RULES, optimizer=None, **compiling):
     return made
 
 
+def stack(recipe, frozen=(), scaled=False, **options):
+    """Three layers of one shape, which Keras numbers: neither names nor shapes tell them apart."""
+    layers = [keras.layers.Dense(WIDTH, trainable=index not in frozen) for index in range(3)]
+    made = keras.Sequential([keras.Input((WIDTH,)), *layers])
+    made.set_weights([x.T for x in first_weights("abc").values()])
+    optimizer = tw.keras.Optimizer(recipe, jit_compile=False, **options)
+    if scaled:
+        optimizer = keras.optimizers.LossScaleOptimizer(optimizer, 4.0, dynamic_growth_steps=2)
+    made.compile(optimizer, "mse", run_eagerly=True)
+    return made
+
+
+def nudge(trained, steps=2):
+    """Steps on the trainable weights, with gradients that depend on each weight alone."""
+    variables = trained.trainable_variables
+    for _ in range(steps):
+        trained.optimizer.apply([np.cos(3 * x) for x in snapshot(variables)], variables)
+
+
 def first_weights(rules=RULES):
     rng, shapes = np.random.default_rng(0), {"kernel": (WIDTH, WIDTH), "bias": (WIDTH,)}
     return {f"by_{name}.{key}": _draw(rng, shapes[key]) for name in rules for key in shapes}
@@ -94,11 +113,13 @@ def norm(grads):
     return np.sqrt(sum(np.sum(x**2) for x in grads.values()))
 
 
-def expected(run, data, rules=RULES):
-    """The weights after NumPy has run the recipe on these batches."""
+def expected(run, data, rules=RULES, absent_at_first=None):
+    """The weights after NumPy has run the recipe on these batches. A layer may miss the first."""
     with start("numpy", run, first_weights(rules), "float64") as training:
-        for batch in data:
-            training.step(loss_and_gradient(training.params(), batch)[1])
+        for index, batch in enumerate(data):
+            grads = loss_and_gradient(training.params(), batch)[1]
+            absent = None if index else absent_at_first
+            training.step({k: x for k, x in grads.items() if k.partition(".")[0] != absent})
         return training.params()
 
 

@@ -127,7 +127,7 @@ def test_half_precision_has_float32_state_and_stays_put_on_zero_gradients(name, 
     for _ in range(3):
         optimizer.apply([tf.zeros((6, 6), dtype)], [weight])
     np.testing.assert_array_equal(np.float32(weight.numpy()), np.eye(6))
-    state = [x for x in optimizer.variables if x.ndim]
+    state = optimizer.variables[10:]  # past the counts
     assert all(x.dtype == "float32" and np.isfinite(x.numpy()).all() for x in state)
 
 

@@ -1,8 +1,6 @@
-"""A recipe as a Keras optimiser."""
+"""A recipe as a Keras optimiser: what users call, and the hooks by which Keras takes a step."""
 
 import math
-import re
-import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple, NoReturn, Self
@@ -10,21 +8,17 @@ from typing import Any, NamedTuple, NoReturn, Self
 import keras
 import numpy as np
 
-from talweg.engine import memory, report
+from talweg.engine import report
 from talweg.engine.counters import Counters
-from talweg.engine.plan import Plan
-from talweg.engine.state import ArraySpec
-from talweg.keras import _hooks, _loading, _loss_scale, _state
-from talweg.keras._arguments import OPTIONS, STATEFUL_OPTIONS, check_arguments
+from talweg.keras import _hooks, _loss_scale
+from talweg.keras._arguments import OPTIONS, check_arguments
 from talweg.keras._backends import backend
-from talweg.keras._executor import Executor, Jit
-from talweg.keras._parameters import Variable, check_shape, describe_all, is_trained
-from talweg.keras._saving import Saved, record
-from talweg.keras._state import HEAD
+from talweg.keras._executor import Jit
+from talweg.keras._parameters import Variable, check_shape
+from talweg.keras._stateful import StatefulOptimizer
 from talweg.ops import Array, host
 from talweg.recipe.recipe import FORMAT_VERSION, Recipe, as_recipe
 from talweg.rules import Rule
-from talweg.schedules import Schedule
 
 
 class _Reduced(NamedTuple):
@@ -33,15 +27,8 @@ class _Reduced(NamedTuple):
     clipped_norm: Array
 
 
-class _Pending(NamedTuple):
-    """State that was loaded before the build, and whether the weights were loaded with it."""
-
-    saved: Saved
-    with_weights: bool
-
-
 @keras.saving.register_keras_serializable(package="talweg")
-class Optimizer(keras.optimizers.Optimizer):
+class Optimizer(StatefulOptimizer):
     """Runs a recipe, or a bare rule, on any backend of Keras.
 
     Args:
@@ -64,19 +51,9 @@ class Optimizer(keras.optimizers.Optimizer):
         recipe = as_recipe(recipe)
         check_arguments(recipe, jit_compile, options)
         _hooks.check_methods(Optimizer)
-        # Keras would keep the rate in floatx, which may be float16. A callable stops it.
-        super().__init__(learning_rate=float, **options)
-        self.recipe = recipe
-        self._layouts = tuple((layouts or {}).items())
-        self._jit = jit_compile
-        self._executor: Executor | None = None
-        self._pending: _Pending | None = None
+        super().__init__(recipe, layouts or {}, jit_compile, options)
         self._reduced: _Reduced | None = None
         self._filled: frozenset[Any] = frozenset()
-        self._deserialised = self._applied = False
-        self._first_rate = 1.0 if isinstance(recipe.rule.lr, Schedule) else float(recipe.rule.lr)
-        rate = ArraySpec((), backend.real(), self._first_rate)
-        self._learning_rate = self._add("learning_rate", rate)
 
     # What users read and set
 
@@ -105,13 +82,6 @@ class Optimizer(keras.optimizers.Optimizer):
         }
 
     @property
-    def variables(self) -> list[Variable]:
-        """The state, up to date with the last step."""
-        if self._executor is not None:
-            self._executor.settle()
-        return super().variables
-
-    @property
     def learning_rate(self) -> Variable:
         """The rule's `lr`, before the schedule; a factor of 1 if `lr` is itself a schedule.
 
@@ -135,74 +105,6 @@ class Optimizer(keras.optimizers.Optimizer):
             "weight decay belongs to the recipe: give these variables a rule without it, as in "
             "Recipe(..., overrides={'*bias': AdamW(weight_decay=0)})"
         )
-
-    # Building
-
-    def build(self, variables: Sequence[Variable]) -> None:
-        if self.built:
-            return
-        variables = list(variables)
-        trained = list({self._var_key(v): v for v in variables if is_trained(v)}.values())
-        parameters = describe_all(trained, dict(self._layouts))
-        with backend.building(self, variables):
-            if self._pending is None:
-                make = _loading.resumed_plan if self._deserialised else Plan.make
-                self._allocate(make(self.recipe, parameters), trained, variables)
-                return
-            # An error here would come out of `fit`, long after the load that it is about.
-            saved, with_weights = self._pending
-            try:
-                places = _loading.locate(saved, parameters, trained if with_weights else None)
-                resumed = _loading.with_saved_roles(saved, parameters, places)
-                plan = _loading.resumed_plan(self.recipe, resumed)
-                arrays = _loading.arrays_for(saved, plan, places)
-            except (_loading.Unmatched, ValueError) as reason:
-                self._allocate(_loading.resumed_plan(self.recipe, parameters), trained, variables)
-                rate = keras.ops.convert_to_numpy(self._learning_rate)
-                self._start_afresh(reason, keep_rate=not np.isclose(rate, saved.arrays[1], atol=0))
-            else:
-                self._allocate(plan, trained, variables)
-                self._restore(self.variables[HEAD:], arrays)
-            self._pending = None
-
-    def _allocate(self, plan: Plan, params: list[Variable], variables: list[Variable]) -> None:
-        """Make the variables of the state, in place of any that there are."""
-        memory.check_fits(plan.entries, backend.capacity())
-        for variable in self.variables[HEAD:]:
-            _hooks.attribute(self, "_tracker").untrack(variable)
-        added = [self._add(*row) for row in _state.blueprint(plan, params, backend.real())]
-        state = _state.unflatten((entry.state for entry in plan.entries), added)
-        self._executor = backend.Executor(
-            plan, params, state, self._learning_rate, self._first_rate, self._jit
-        )
-        super().build(variables)
-
-    def _add(
-        self, name: str, spec: ArraySpec, param: Variable = None, view: Any = None
-    ) -> Variable:
-        def first_value(shape: Sequence[int], dtype: str) -> Array:
-            return keras.ops.cast(_state.first_value(backend.xp, spec, param, view), dtype)
-
-        return self.add_variable(
-            spec.shape,
-            first_value,
-            "int" if spec.dtype == "int32" else spec.dtype,
-            layout=getattr(param, "_layout", None) if spec.axes == "param" else None,
-            name=re.sub(r"\W", "_", name, flags=re.ASCII),
-        )
-
-    def _built(self) -> Executor:
-        if self._executor is None:
-            raise ValueError(
-                "the optimiser has not seen the variables yet: take a step, or call "
-                "optimizer.build(model.trainable_variables)"
-            )
-        return self._executor
-
-    def _settled(self) -> Executor:
-        executor = self._built()
-        executor.settle()
-        return executor
 
     # The step. These are private hooks of Keras, and _hooks.py checks that they are there.
 
@@ -284,7 +186,7 @@ class Optimizer(keras.optimizers.Optimizer):
             self._executor.settle()
             super().finalize_variable_values(var_list)
 
-    # Saving
+    # The configuration
 
     def get_config(self) -> dict[str, Any]:
         return {
@@ -299,88 +201,6 @@ class Optimizer(keras.optimizers.Optimizer):
         optimizer = cls(**{**config, "recipe": Recipe.from_dict(config["recipe"])})
         optimizer._deserialised = True
         return optimizer
-
-    def save_own_variables(self, store: Any) -> None:
-        records = []
-        if self._executor is not None:
-            executor = self._settled()
-            executor.check_whole()
-            records = list(map(record, executor.plan.entries, executor.params))
-        arrays = [keras.ops.convert_to_numpy(variable) for variable in self.variables]
-        options = {key: getattr(self, key) for key in STATEFUL_OPTIONS}
-        if self._pending is not None:
-            self._pending.saved.with_head(arrays).write(store)
-        else:
-            Saved(arrays, records, options, self._first_rate).write(store)
-
-    def load_own_variables(self, store: Any) -> None:
-        """Go on from the saved state, or start afresh if it is for other variables.
-
-        State of another recipe is refused, and changes nothing. Before `build`, state is kept.
-        """
-        saved = Saved.read(store, self._first_rate)
-        if saved is None or not saved.parameters:
-            if self.stats()["step"]:
-                warnings.warn(
-                    f"the file has no state for {self.name}, which keeps its own", stacklevel=2
-                )
-            elif saved is not None:
-                self._restore(self.variables[:HEAD], saved.arrays[:HEAD])
-            return
-        saved.check_options({key: getattr(self, key) for key in STATEFUL_OPTIONS})
-        with_weights = not isinstance(store, Mapping)  # Keras' own stores are not
-        if self._executor is None:
-            _loading.check_recipe(saved, self.recipe)
-            self._restore(self.variables, saved.arrays[:HEAD])
-            self._pending = _Pending(saved, with_weights)
-            return
-        try:
-            self._resume(saved, with_weights)
-        except _loading.Unmatched as reason:
-            _loading.check_recipe(saved, self.recipe)
-            self._start_afresh(reason, keep_rate=False)
-
-    def _resume(self, saved: Saved, with_weights: bool) -> None:
-        plan, params = self._built().plan, list(self._built().params)
-        parameters = [entry.parameter for entry in plan.entries]
-        places = _loading.locate(saved, parameters, params if with_weights else None)
-        resumed = _loading.with_saved_roles(saved, parameters, places)
-        wanted = plan if resumed == parameters else _loading.resumed_plan(self.recipe, resumed)
-        rerouted = len({tuple((e.route, e.pruned) for e in p.entries) for p in (plan, wanted)}) > 1
-        if rerouted and self._applied:  # a compiled step holds on to the variables that it knows
-            raise _loading.Unmatched("another layer was the head when the file was saved")
-        arrays = _loading.arrays_for(saved, wanted, places)
-        if rerouted:
-            variables = list(_hooks.attribute(self, "_trainable_variables"))
-            with backend.building(self, variables):
-                self._allocate(wanted, params, variables)
-        self._restore(self.variables, [*saved.arrays[:HEAD], *arrays])
-
-    def _start_afresh(self, reason: Exception, keep_rate: bool) -> None:
-        warnings.warn(f"{self.name} starts afresh: {reason}", stacklevel=3)
-        executor, variables = self._built(), self.variables
-        rate = executor.value(self._learning_rate) if keep_rate else np.array(self._first_rate)
-        rows = _state.blueprint(executor.plan, executor.params, backend.real())
-        arrays = [np.array(0), rate, *(_state.first_value(backend.xp, *row[1:]) for row in rows)]
-        arrays += [np.zeros(variable.shape) for variable in variables[len(arrays) :]]
-        self._restore(variables, arrays)
-
-    def set_weights(self, weights: Sequence[np.ndarray]) -> None:
-        """Take one array for each variable, or none of them."""
-        plan, arrays = self._built().plan, [keras.ops.convert_to_numpy(x) for x in weights]
-        self._restore(self.variables, _state.upgraded(plan, arrays))
-
-    def _restore(self, variables: Sequence[Variable], arrays: Sequence[Array]) -> None:
-        if len(variables) != len(arrays):
-            raise ValueError(
-                f"the saved state has {len(arrays)} arrays for {len(variables)} variables"
-            )
-        for variable, array in zip(variables, arrays, strict=True):
-            check_shape(variable, array.shape, "saved state")
-        for variable, array in zip(variables, arrays, strict=True):
-            backend.restore(variable, array)
-        if self._executor is not None:
-            self._executor.loaded()
 
 
 _loss_scale.load_apart(Optimizer)

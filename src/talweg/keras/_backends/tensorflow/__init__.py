@@ -1,5 +1,6 @@
 """Keras on TensorFlow."""
 
+from talweg.keras._backends.tensorflow.checkpoints import prepare
 from talweg.keras._backends.tensorflow.context import (
     all_sum,
     as_gradient,
@@ -20,6 +21,7 @@ __all__ = [
     "as_gradient",
     "building",
     "capacity",
+    "prepare",
     "real",
     "replicas",
     "restore",

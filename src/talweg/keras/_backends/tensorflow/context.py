@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from talweg.engine import memory
 from talweg.keras import _hooks
-from talweg.keras._backends.tensorflow import slices
+from talweg.keras._backends.tensorflow import checkpoints, slices
 from talweg.keras._parameters import Variable
 from talweg.ops import Array
 
@@ -39,6 +39,7 @@ def building(optimizer: Any, variables: Sequence[Variable]) -> Iterator[None]:
     # Keras 3.12 cannot initialise a mirrored variable in a graph, so step out of any.
     with tf.init_scope(), scope(strategy):
         yield
+        checkpoints.finish_restoring(optimizer)
 
 
 def restore(variable: Variable, array: Array) -> None:
