@@ -1,10 +1,9 @@
-"""Runs modules of checks on the backend in KERAS_BACKEND, with the other frameworks absent.
+"""Runs checks on the backend in KERAS_BACKEND, with the other frameworks absent.
 
-Usage: keras_worker.py FOLDER MODULE[:PART_OF_A_NAME]... It writes each check's failure, or null, to
-FOLDER/results.json.
+Usage: keras_worker.py FOLDER MODULE.CHECK... As each check ends, it writes FOLDER/MODULE.CHECK.txt,
+which holds the failure or is empty.
 """
 
-import json
 import os
 import sys
 import time
@@ -39,24 +38,22 @@ def prepare(backend):
         config.set_logical_device_configuration(config.list_physical_devices("CPU")[0], devices)
 
 
-def main(folder, *modules):
+def main(folder, *names):
     prepare(os.environ["KERAS_BACKEND"])
-    results = {}
-    for module, _, pattern in (module.partition(":") for module in modules):
-        for name, check in vars(import_module(module)).items():
-            if name.startswith("check_") and pattern in name:
-                results[name] = attempt(check, Path(folder, name))
-    Path(folder, "results.json").write_text(json.dumps(results))
+    for name in names:
+        module, _, check = name.partition(".")
+        failure = attempt(getattr(import_module(module), check), Path(folder, check))
+        Path(folder, f"{name}.txt").write_text(failure)
 
 
 def attempt(check, folder):
     folder.mkdir()
-    start, failure = time.process_time(), None
+    start, failure = time.process_time(), ""
     try:
         check(folder)
     except BaseException:  # pytest's own failures are not Exceptions
         failure = traceback.format_exc()
-    print(f"{time.process_time() - start:.1f} s {folder.name}", failure or "", flush=True)
+    print(f"{time.process_time() - start:.1f} s {folder.name}", failure, flush=True)
     return failure
 
 
