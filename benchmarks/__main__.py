@@ -10,7 +10,6 @@ NAMES = (
     "counts",
     "matrix",
     "memory",
-    "precision",
     "roots",
     "pruning",
     "distributed",

@@ -150,7 +150,8 @@ class Optimizer(torch.optim.Optimizer):
         if not isinstance(param_group, dict):
             raise TypeError(f"a parameter group must be a dict, got {type(param_group).__name__}")
         training = self._training
-        group, ties = training.rules.admit(param_group), {}
+        group = training.rules.admit(param_group)
+        ties: dict[Tensor, Parameter] = {}
         if not isinstance(group["params"], Tensor | set):
             group["params"], ties = _without_ties(list(group["params"]))
         unset = self.defaults.keys() & vars(self.recipe.rule).keys() - group.keys()

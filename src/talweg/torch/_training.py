@@ -173,10 +173,11 @@ class Training:
         rules = (*self.rules.rules, *(recipe.overrides or {}).values())
         if recipe.schedule or any(isinstance(rule.lr, Schedule) for rule in rules):
             return "schedule"
-        return "clip" if recipe.clip else "guard" if recipe.guarded else recipe.prune and "pruning"
+        parts = {"clip": recipe.clip, "guard": recipe.guarded, "pruning": recipe.prune}
+        return next(filter(parts.get, parts), None)
 
     def _other_stamps(self, groups: Sequence[Group]) -> set[int]:
-        return {group.get(STEP, self._stamp) for group in groups} - {self._stamp}
+        return {group[STEP] for group in groups if group.get(STEP, self._stamp) != self._stamp}
 
     def _is_shown_in(self, executor: Executor, state: States) -> bool:
         """Whether `state` still holds the executor's tensors, whatever others keep beside them."""

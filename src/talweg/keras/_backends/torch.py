@@ -152,7 +152,8 @@ class _Repointing(dict[str, Any]):
     """A table of Keras' own tensors. One that is replaced takes over the new one's memory."""
 
     def __setitem__(self, key: str, x: Array) -> None:
-        self.setdefault(key, x).data = x.data
+        kept: Any = self.setdefault(key, x)
+        kept.data = x.data
 
 
 class Learner(_learner.Learner):

@@ -70,7 +70,7 @@ class Program:
         }
         return Prepared(values, tables)
 
-    def stage(self, prepared: Prepared, grid: Grid, arrays: Mapping[Hashable, Any]) -> Staged:
+    def stage(self, prepared: Prepared, grid: Grid, arrays: Mapping[str, Any]) -> Staged:
         """Do all the work that writes to no input. `arrays` has the inputs that are in no table."""
         fusion, nodes = self._fusion, self._fusion.nodes
         given = {index: arrays[key] for index, key in self._arrays.items() if key in arrays}

@@ -119,7 +119,7 @@ class StepInputs:
         return Verdict(*[x.to(device) if type(x) is torch.Tensor else x for x in self.verdict])
 
 
-def structure(rule: Rule) -> Hashable:
+def structure(rule: Rule) -> tuple[Any, ...]:
     """Rules of one structure differ only in numbers, and so share their kernels."""
     settings = (_without_numbers(getattr(rule, key)) for key in hints(type(rule)) if key != "lr")
     return type(rule), isinstance(rule.lr, Schedule), *settings
@@ -128,6 +128,8 @@ def structure(rule: Rule) -> Hashable:
 def _without_numbers(setting: Any) -> Hashable:
     if isinstance(setting, tuple):
         return tuple(map(_without_numbers, setting))
+    if isinstance(setting, dict):
+        return tuple(setting.items())
     return is_zero(setting) if isinstance(setting, float) else setting
 
 
