@@ -66,7 +66,8 @@ class Executor:
         elsewhere = ownership.elsewhere if ownership else frozenset()
         self.workspace = Workspace(plan, params, [i for i in everyone if i not in elsewhere])
         # The entries that single ranks own are updated and exchanged in rounds of bounded size.
-        rounds = ownership.rounds(max(self.workspace.limits.values())) if ownership else [[]]
+        limit = max(self.workspace.limits.values(), default=0)
+        rounds = ownership.rounds(limit) if ownership else [[]]
         self._rounds: list[tuple[list[int], Batcher]] = []
         for owned in rounds:
             mine = [] if self._rounds else [index for index in everyone if index not in self.owners]
@@ -82,7 +83,7 @@ class Executor:
             whole=self.owners,
             borrowed=borrowed,
         )
-        self._masks = Masks(plan, self.state, ownership) if any(plan.pruned()) else None
+        self._masks = Masks(plan, self.state, ownership, limit) if any(plan.pruned()) else None
         self._extras = {
             k: TensorList(x.get(k) for x in self.state.arrays) for k in ("mask", "carry")
         }

@@ -1,6 +1,6 @@
 """The pruning masks of an executor's parameters, whole or sharded."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from torch import Tensor
 
@@ -14,9 +14,15 @@ from talweg.torch._step.state import InPlaceState
 
 
 class Masks:
-    """`kept` has the number of weights that each whole mask keeps, by entry."""
+    """`kept` has the number of weights that each whole mask keeps, by entry.
 
-    def __init__(self, plan: Plan, state: InPlaceState, ownership: Ownership | None) -> None:
+    They are chosen for about `limit` bytes of weights at a time.
+    """
+
+    def __init__(
+        self, plan: Plan, state: InPlaceState, ownership: Ownership | None, limit: int
+    ) -> None:
+        self._limit = limit
         self._entries, self._state, self._ownership = dict(plan.pruned()), state, ownership
         assert plan.recipe.prune is not None
         self._prune = plan.recipe.prune
@@ -29,12 +35,8 @@ class Masks:
 
     def renew(self, step: int, params: Sequence[Tensor]) -> None:
         """Choose this rank's part of each mask, and zero the weights that it prunes."""
-        if self._prune.scope == "global":
-            self._choose(step, params, list(self._entries))
-        else:  # a few at a time, so that only their new masks are in memory
-            indices, size = list(self._entries), self._ownership.size if self._ownership else 1
-            for start in range(0, len(indices), size):
-                self._choose(step, params, indices[start : start + size])
+        for batch in self._batches():
+            self._choose(step, params, batch)
         for index, mask in self._masks.items():
             params[index].masked_fill_(~mask, 0)
         self.kept, self._checked = self._count(self._masks), self._marks()
@@ -54,6 +56,17 @@ class Masks:
         for mask in self._masks.values():
             mask.fill_(True)
         self.kept, self._checked = self._count(self._masks), self._marks()
+
+    def _batches(self) -> Iterator[list[int]]:
+        """All at once if they compete, and otherwise at least one for each rank."""
+        least, batch, size = self._ownership.size if self._ownership else 1, [], 0
+        for index, entry in self._entries.items():
+            batch.append(index)
+            size += entry.weight_bytes
+            if self._prune.scope != "global" and size >= self._limit and len(batch) >= least:
+                yield batch
+                batch, size = [], 0
+        yield batch
 
     def _marks(self) -> object:
         """Changes when someone writes to a mask, or takes a count back to zero."""
