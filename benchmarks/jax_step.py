@@ -1,4 +1,4 @@
-"""talweg's step in JAX beside optax's, under jit; and Shampoo's compile time against depth."""
+"""talweg's step in JAX beside optax's, under jit; and the matrix rules' memory and compile time."""
 
 import time
 from collections.abc import Callable
@@ -71,18 +71,50 @@ def guard() -> None:
     show("Clipped AdamW on 1M in 52", ["optimiser", "ms per step"], rows)
 
 
-def compile_time() -> None:
+def compiled(rule: tw.Rule, named: shapes.Shapes) -> jax.stages.Compiled:
+    params = {name: jax.ShapeDtypeStruct(shape, "float32") for name, shape in named.items()}
+    optimizer = tw.jax.optimizer(rule)
+    return jitted(optimizer).lower(params, jax.eval_shape(optimizer.init, params), params).compile()
+
+
+def temporaries() -> None:
+    """By XLA's own plan of a step that writes over its parameters and state."""
     rows = []
-    for layers in (2, 8, 32):
-        params, optimizer = arrays(shapes.matrices(64, layers), 0), tw.jax.optimizer(tw.Shampoo())
-        state, start = optimizer.init(params), time.perf_counter()
-        jitted(optimizer).lower(params, state, params).compile()
-        rows.append([layers, len(params), time.perf_counter() - start])
-    show("Shampoo on four shapes of matrix", ["layers", "tensors", "seconds to compile"], rows)
+    for rule, target in ((tw.Muon(), 60), (tw.SOAP(), 200), (tw.Shampoo(), 200)):
+        size = compiled(rule, shapes.matrices(256, 13)).memory_analysis().temp_size_in_bytes
+        rows.append([type(rule).__name__, at_most(size / 2**20, target)])
+    show("Temporaries of a step on 10M weights in 52 matrices", ["rule", "MiB"], rows)
+
+
+def compile_time() -> None:
+    cases = [(f"Shampoo, {n} layers", tw.Shampoo(), shapes.matrices(64, n)) for n in (2, 8, 32)]
+    rows = []
+    for title, rule, named in [*cases, ("SOAP, ResNet-50 at quarter width", tw.SOAP(), resnet(16))]:
+        start = time.perf_counter()
+        compiled(rule, named)
+        rows.append([title, len(named), time.perf_counter() - start])
+    show("Compiling a step", ["rule and model", "tensors", "seconds"], rows)
+
+
+def resnet(width: int) -> shapes.Shapes:
+    """ResNet-50, whose full width is 64, in Flax's layout."""
+    kernels, channels = {"stem": (7, 7, 3, width)}, width
+    for stage, blocks in enumerate((3, 4, 6, 3)):
+        inner = width * 2**stage
+        kernels[f"stage{stage}/shortcut"] = (1, 1, channels, 4 * inner)
+        for block in range(blocks):
+            layers = (1, 1, channels, inner), (3, 3, inner, inner), (1, 1, inner, 4 * inner)
+            kernels |= {f"stage{stage}/block{block}/conv{i}": x for i, x in enumerate(layers)}
+            channels = 4 * inner
+    named: shapes.Shapes = {"head/kernel": (channels, 1000), "head/bias": (1000,)}
+    for name, shape in kernels.items():
+        named |= {f"{name}/kernel": shape, f"{name}/scale": shape[-1:], f"{name}/bias": shape[-1:]}
+    return named
 
 
 if __name__ == "__main__":
     print(f"JAX {jax.__version__} on {jax.devices()[0].device_kind}")
     adamw()
     guard()
+    temporaries()
     compile_time()

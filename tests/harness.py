@@ -69,6 +69,19 @@ def run(path, recipe, params, grads, dtype="float32"):
         return training.params()
 
 
+def one_at_a_time(recipe, params, grads):
+    """NumPy's result when each parameter runs alone, on the steps that give it a gradient.
+
+    It is what a count for each parameter means, if the recipe has no schedule and no clip.
+    """
+    result = {}
+    for name, x in params.items():
+        own = [{name: grad[name]} for grad in grads if name in grad]
+        # The second matrix keeps a matrix rule from warning that it has nothing to do.
+        result[name] = run("numpy", recipe, {name: x, "z": np.eye(2)}, own, "float64")[name]
+    return result
+
+
 @contextlib.contextmanager
 def start(path, recipe, params, dtype="float32"):
     """A run with `step(grads)`, `params()`, `stats()`, `save()` and `load(saved)`.
@@ -171,7 +184,8 @@ class _Jax:
         return {name: convert(to_channels_last(name, x), self.dtype) for name, x in table.items()}
 
     def step(self, grads):
-        self.values, self.state = self._step(self._arrays(grads), self.state, self.values)
+        given = dict.fromkeys(self.values) | self._arrays(grads)
+        self.values, self.state = self._step(given, self.state, self.values)
 
     def params(self):
         return {name: from_channels_last(name, x) for name, x in self.values.items()}

@@ -1,15 +1,19 @@
 """Runs that stop in mid-ramp and between two refreshes, and go on from an Orbax checkpoint.
 
     python tests/jax_checkpoints.py resume FOLDER    finishes the runs in FOLDER/half
-    python tests/jax_checkpoints.py fixture FOLDER   makes a fixture, as fixtures/format1/jax was
+    python tests/jax_checkpoints.py fixture FOLDER   makes a fixture, such as fixtures/format2/jax
+    python tests/jax_checkpoints.py pickle FOLDER    makes one such as those in fixtures/pickles
 
 A committed fixture is never made again: a new format gets a new one beside it.
 """
 
+import pickle
 import sys
 from pathlib import Path
 
+import jax
 import numpy as np
+import optax
 import orbax.checkpoint as ocp
 from harness import RULES
 from jax_helpers import RAMP, advance, arrays, quick_jit, stepper
@@ -76,5 +80,23 @@ def fixture(folder):
     np.savez_compressed(folder / "next_step.npz", **flat)
 
 
+def chain():
+    recipe = tw.Recipe(RULES["muon"], overrides={"[bd]": tw.Muon(lr=0.1), "e": RULES["soap"]})
+    ours = tw.jax.optimizer(recipe, layouts={"c": "oi"})
+    return optax.chain(optax.trace(0.5), ours, tw.jax.pruner(RAMP))
+
+
+def pickled(folder):
+    """The state of `chain`, and the weights that one more step gives."""
+    params, grads = arrays(dict.fromkeys("abcd", (4, 4)) | {"e": (7, 4)})
+    params, state = advance(quick_jit(stepper(chain())), params, chain().init(params), grads[:-1])
+    after, _ = stepper(chain())(params, state, grads[-1])
+    saved = jax.device_get({"params": params, "state": state, "grads": grads[-1], "after": after})
+    version = next(iter(state[1].format)).split()[-1]
+    (folder / f"jax_chain_format{version}.pickle").write_bytes(pickle.dumps(saved))
+
+
 if __name__ == "__main__":
-    {"resume": resume, "fixture": fixture}[sys.argv[1]](Path(sys.argv[2]).resolve())
+    {"resume": resume, "fixture": fixture, "pickle": pickled}[sys.argv[1]](
+        Path(sys.argv[2]).resolve()
+    )

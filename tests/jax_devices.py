@@ -215,10 +215,10 @@ def state_inherits_sharding():
         with jax.set_mesh(mesh):
             traced = jax.jit(init)(params)
         for state in (init(params), traced):
-            for x in (state.slots["w adamw m"], state.slots["w adamw v"], state.masks["w"]):
+            for x in (tree["w"] for tree in (*state.slots["adamw"].values(), state.masks)):
                 assert x.sharding.is_equivalent_to(params["w"].sharding, 2)
         state = tw.jax.optimizer(tw.SOAP(block_size=4)).init(params)
-        for x in (state.slots[f"w soap 4x4 {key}"] for key in ("m", "left", "right_basis")):
+        for x in (state.slots["soap"]["m"]["w"], *jax.tree.leaves(state.statistics)):
             assert x.addressable_shards[0].data.size == x.size // 4
 
 
@@ -264,13 +264,13 @@ def assert_sharded_alike(result, expected):
 
 
 def refreshes_are_divided():
-    """Each of three devices decomposes three of the seven blocks."""
+    """Each of three devices decomposes three of the seven blocks, in a loop since it is a CPU."""
     params, batches = problem()
     for axis_name in ("data", None):
         step = tw.jax.train_step(loss, RULES["shampoo"], axis_name=axis_name)
         arguments = put(params, mesh_of(3)), step.init(params), put(batches[0], mesh_of(3), "data")
-        program = (mapped(step, 3) if axis_name else step).lower(*arguments).as_text()
-        assert set(re.findall(r"syevd.*?tensor<(\d+)x6x6", program)) == {"3"}
+        program = (mapped(step, 3) if axis_name else step).trace(*arguments).jaxpr
+        assert re.findall(r"length=(\d+)", str(program)) == ["3"]
 
 
 CHECKS = {

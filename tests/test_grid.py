@@ -4,7 +4,7 @@ import functools
 
 import numpy as np
 import pytest
-from harness import COMPILED, PATHS, RULES, error, problem, run, start
+from harness import COMPILED, PATHS, RULES, error, one_at_a_time, problem, run, start
 
 import talweg as tw
 
@@ -53,6 +53,32 @@ def test_float32_agrees_with_numpy_skips_a_nan_and_resumes_exactly(name, path):
             training.step(grads)
         np.testing.assert_equal(training.params(), result)
         assert training.stats() == stats
+
+
+# Only two sets of gradients occur, since each is compiled anew. The blocks all have one shape.
+_TURNS = (("steady", "odd"), ("steady", "late", "b"))
+_ORDER = (0, 0, 0, 1, 0, 1, 0, 1, 1, 1, 0, 1)
+UNEVEN, _FULL = problem(
+    dict.fromkeys(["steady", "odd", "late", "absent"], (6, 6)) | {"b": (5,)}, len(_ORDER)
+)
+SOMETIMES = [{key: x[key] for key in _TURNS[i]} for x, i in zip(_FULL, _ORDER, strict=True)]
+
+
+@every_rule
+@pytest.mark.parametrize("path", ["numpy", *PATHS])
+def test_absent_late_and_alternating_gradients_count_by_parameter(name, path):
+    result = run(path, RULES[name], UNEVEN, SOMETIMES, "float64")
+    assert error(result, one_at_a_time(RULES[name], UNEVEN, SOMETIMES), UNEVEN) < 1e-8
+    unmoved = [key for key, x in result.items() if np.array_equal(x, UNEVEN[key])]
+    assert unmoved == ["absent"]
+
+
+@pytest.mark.parametrize("path", ["numpy", *COMPILED])
+def test_the_rate_follows_the_run_and_the_bias_correction_the_parameter(path):
+    """Adam's first update has the size of the rate, whenever it comes."""
+    schedule = tw.schedules.Cosine(steps=10)
+    result = run(path, tw.Recipe(tw.Adam(0.01, eps=0), schedule), UNEVEN, SOMETIMES[:4], "float64")
+    np.testing.assert_allclose(abs(result["late"] - UNEVEN["late"]), 0.01 * schedule(3), rtol=1e-9)
 
 
 def flat(table):

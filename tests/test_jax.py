@@ -1,5 +1,6 @@
 """`talweg.jax.optimizer` among optax's wrappers, on any pytree, and what reads its state."""
 
+import re
 import runpy
 import warnings
 from pathlib import Path
@@ -12,11 +13,13 @@ import numpy as np
 import optax
 import pytest
 from flax import nnx
+from flax.training.train_state import TrainState
 from harness import RULES
 from jax.experimental.sparse import BCOO
 from jax_helpers import RAMP, advance, arrays, assert_close, bits, quick_jit, stepper, train
 
 import talweg as tw
+from talweg.engine import batched
 
 DESCENT = tw.SGD(lr=0.5)
 
@@ -68,8 +71,9 @@ def test_a_missing_gradient_leaves_its_parameter_and_state_alone():
     second, after = stepper(optimizer)(first, before, grads[1] | {"v": None})
     assert bits(second["v"]) == bits(first["v"])
     assert bits(second["w"]) != bits(first["w"])
-    unchanged = after.slots["v muon 3x3 m"] == before.slots["v muon 3x3 m"]
-    assert unchanged.all((1, 2)).tolist() == [True, False]
+    old, new = (state.slots["muon"]["m"] for state in (before, after))
+    assert [bits(new[name]) == bits(old[name]) for name in "vw"] == [True, False]
+    assert after.counts.tolist() == [1, 2]
 
 
 def test_a_sparse_gradient_is_summed_and_lazy_says_that_it_has_no_effect():
@@ -197,6 +201,86 @@ def test_a_schedule_serves_optax():
     assert train(optax.sgd(schedule), 0.0, [1.0] * 6)[0] == -(0.5 + 1 + 1.5 + 2 + 2)
 
 
+# State that mirrors the parameters
+
+
+def is_masked(x):
+    return isinstance(x, optax.MaskedNode)
+
+
+@pytest.mark.parametrize("name", RULES)
+def test_map_params_visits_what_has_a_value_for_each_weight(name):
+    recipe = tw.Recipe(RULES[name], prune=RAMP, overrides={"b": tw.Adam()}, kahan=True)
+    optimizer = optax.chain(optax.clip(1.0), tw.jax.optimizer(recipe))
+    params = {"w": np.ones((7, 9), "float16"), "b": np.ones(9), "head": np.ones((9, 2))}
+    state, seen = jax.eval_shape(optimizer.init, params), []
+
+    def visit(x, param):
+        seen.extend([] if is_masked(x) else [(x.shape, param.shape)])
+        return x
+
+    with warnings.catch_warnings(action="error"):
+        assert optax.tree.map_params(optimizer, visit, state, params, is_leaf=is_masked) == state
+    per_weight = [x for x in jax.tree.leaves(state) if x.shape in map(np.shape, params.values())]
+    assert all(shape == expected for shape, expected in seen)
+    assert len(seen) == len(per_weight) >= 4
+
+
+@pytest.mark.parametrize("name", ["adamw", "soap"])
+def test_flax_finds_the_partitioning_of_the_state(name):
+    start = linen.with_partitioning(linen.zeros_init(), (None, "model"))
+    model = linen.Sequential([linen.Dense(8, kernel_init=start) for _ in range(2)])
+    optimizer = tw.jax.optimizer(tw.Recipe(RULES[name], prune=RAMP))
+
+    def create():
+        params = model.init(jax.random.key(0), jnp.ones(4))["params"]
+        return TrainState.create(apply_fn=None, params=params, tx=optimizer)
+
+    run = jax.eval_shape(create)
+    specs = linen.get_partition_spec(run).opt_state
+    for tree in (specs.slots[name]["m"], specs.slots[name]["v"], specs.masks):
+        assert tree["layers_0"]["kernel"] == jax.sharding.PartitionSpec(None, "model")
+    bare = linen.unbox(run.params)
+    _, after = jax.eval_shape(optimizer.update, bare, run.opt_state, bare)
+    assert jax.tree.structure(after) == jax.tree.structure(run.opt_state)
+
+
+# Chunks and batches
+
+
+@pytest.mark.parametrize("name", ["muon", "shampoo", "soap"])
+def test_chunks_and_batches_change_no_number(name, monkeypatch):
+    """Eight parameters share a bucket, and two of them fall out of step. The ninth goes after."""
+    monkeypatch.setattr(batched, "_ON_CPU", 8 * 16)
+    params, grads = harness.problem({f"w{i}": (4, 4) for i in range(9)}, 7)
+    for step in (0, 1, 3):
+        del grads[step]["w1"], grads[step]["w5"]
+    recipe = tw.Recipe(RULES[name], skip_nonfinite=True)
+    poisoned = grads[2] | {"w0": grads[2]["w0"] * np.nan}
+    result = harness.run("jax-jit", recipe, params, [*grads[:2], poisoned, *grads[2:]], "float64")
+    assert harness.error(result, harness.one_at_a_time(recipe, params, grads), params) < 1e-8
+
+
+def test_temporaries_do_not_grow_with_the_layers(monkeypatch):
+    monkeypatch.setattr(batched, "_ON_CPU", 64 * 256)
+
+    def temporaries(layers):
+        optimizer = tw.jax.optimizer(tw.Muon(rounds=2))
+        params = [jax.ShapeDtypeStruct((64, 256), "float32")] * layers
+        step = quick_jit(stepper(optimizer), donate_argnums=(0, 1))
+        lowered = step.lower(params, jax.eval_shape(optimizer.init, params), params)
+        return lowered.compile().memory_analysis().temp_size_in_bytes
+
+    assert temporaries(9) < 1.5 * temporaries(3)
+
+
+def test_a_cpu_decomposes_one_matrix_at_a_time():
+    """Two batches at once can deadlock jaxlib on two cores."""
+    stack = jax.ShapeDtypeStruct((5, 3, 3), "float32")
+    program = jax.jit(lambda a: tw.linalg.inverse_root(a, 4)).lower(stack).as_text()
+    assert set(re.findall(r"syevd.*?tensor<(\d+)x3x3", program)) == {"1"}
+
+
 # Names and layouts
 
 
@@ -258,7 +342,7 @@ def test_the_costly_part_of_a_step_does_not_grow_with_the_layers():
         return str(jax.make_jaxpr(optimizer.update)(params, state, params)).count("dot_general")
 
     for rule in (RULES["shampoo"], RULES["soap"], RULES["muon"]):
-        assert products(rule, 2) == products(rule, 12) > 0
+        assert products(rule, 9) == products(rule, 18) > 0
 
 
 # Field cases and low precision
@@ -280,7 +364,7 @@ def test_float16_through_zero_non_finite_and_ordinary_gradients(name):
 
     bad = [grads[0] | {"one": np.full(1, x, "float16")} for x in (np.nan, np.inf)]
     still, skipped = advance(step, params, state, bad)
-    assert bits((still, skipped._replace(tally=None))) == bits((params, state._replace(tally=None)))
+    assert bits((still, skipped._replace(counters=state.counters))) == bits((params, state))
 
     assert all(np.isfinite(x).all() for x in jax.tree.leaves(skipped))
     assert tw.jax.stats(skipped)["grad_norm"] == np.inf

@@ -2,12 +2,16 @@
 
 import json
 
+import pytest
 from jax_devices import CHECKS
 from jax_helpers import run_script
 
 
-def test_replicas_and_meshes():
-    failures = json.loads(run_script("jax_devices.py", quick=True))
-    assert list(failures) == list(CHECKS)
-    report = "\n".join(f"{name}:\n{trace}" for name, trace in failures.items() if trace)
-    assert not report, report
+@pytest.fixture(scope="module")
+def failures():
+    return json.loads(run_script("jax_devices.py", quick=True))
+
+
+@pytest.mark.parametrize("name", CHECKS)
+def test_replicas_and_meshes(name, failures):
+    assert failures[name] is None, failures[name]

@@ -1,5 +1,6 @@
 """Orbax checkpoints, and state that does not fit."""
 
+import pickle
 from pathlib import Path
 
 import jax
@@ -12,7 +13,7 @@ from jax_helpers import arrays, assert_close, bits, quick_jit, run_script, stepp
 
 import talweg as tw
 
-FIXTURE = Path(__file__).parent / "fixtures" / "format1" / "jax"
+FIXTURES = Path(__file__).parent / "fixtures"
 
 
 def test_every_rule_resumes_bit_for_bit_in_a_new_process(tmp_path):
@@ -28,20 +29,62 @@ def test_every_rule_resumes_bit_for_bit_in_a_new_process(tmp_path):
         assert 0 < paused < ended == 0.5
 
 
-def test_a_checkpoint_of_format_1_opens_and_goes_on():
-    optimizer = tw.jax.optimizer(tw.load(FIXTURE / "recipe.yaml"))
-    with np.load(FIXTURE / "next_step.npz") as file:
+def fixture_run(version):
+    """The optimiser, the next gradients, and the weights that they led to."""
+    folder = FIXTURES / f"format{version}" / "jax"
+    with np.load(folder / "next_step.npz") as file:
         grads, after = (
             {key.split()[1]: file[key] for key in file if key.startswith(table)}
             for table in ("grad", "after")
         )
     grads["w2"] = grads["w2"].astype("bfloat16")
+    return tw.jax.optimizer(tw.load(folder / "recipe.yaml")), grads, after
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_checkpoint_of_each_format_opens_and_goes_on(version):
+    optimizer, grads, after = fixture_run(version)
+    path = FIXTURES / f"format{version}" / "jax" / "checkpoint"
     like = jax.tree.map(jnp.asarray, {"params": grads, "state": optimizer.init(grads)})
-    saved = checkpoints.restore(FIXTURE / "checkpoint", like)
+    saved = tw.jax.upgrade(checkpoints.restore(path, None), like)
+    assert jax.tree.map(jax.typeof, saved) == jax.tree.map(jax.typeof, like)
+    assert saved["state"].counts.tolist() == [4] * 8
+    if version == 2:
+        assert bits(checkpoints.restore(path, like)) == bits(saved)
     params, state = quick_jit(stepper(optimizer))(saved["params"], saved["state"], grads)
     assert tw.jax.stats(state)["step"] == 5
     assert_close(params.pop("w2"), after.pop("w2"), 2**-7)
     assert_close(params, after, 1e-5)
+
+
+def test_format_1_without_upgrade_gives_the_errors_that_the_manual_names():
+    optimizer, grads, _ = fixture_run(1)
+    path, state = FIXTURES / "format1" / "jax" / "checkpoint", optimizer.init(grads)
+    quoted = "User-provided restore item and on-disk value metadata tree structures do not match"
+    with pytest.raises(ValueError, match=quoted):
+        checkpoints.restore(path, {"params": grads, "state": state})
+    assert quoted in " ".join((FIXTURES.parents[1] / "docs" / "jax.md").read_text().split())
+
+    old = checkpoints.restore(path, None)["state"]
+    with pytest.raises(ValueError, match=r"format 1.*talweg\.jax\.upgrade"):
+        optimizer.update(grads, old, grads)
+    with pytest.raises(ValueError, match=r"lacks .*'b qhm m'"):
+        tw.jax.upgrade(old, tw.jax.optimizer(tw.QHM()).init(grads))
+    with pytest.raises(ValueError, match="no state of talweg's at its root"):
+        tw.jax.upgrade({"state": old}, state)
+
+
+def test_a_pickled_chain_of_format_1_goes_on_as_it_would_have():
+    """It has two Muons with blocks of one shape, another layout, optax's state and a pruner."""
+    folder = FIXTURES / "pickles"
+    saved = pickle.loads((folder / "jax_chain_format1.pickle").read_bytes())
+    chain = checkpoints.chain()
+    with pytest.raises(ValueError, match=r"talweg\.jax\.upgrade"):
+        chain.update(saved["grads"], saved["state"], saved["params"])
+    state = tw.jax.upgrade(saved["state"], jax.eval_shape(chain.init, saved["params"]))
+    params, state = quick_jit(stepper(chain))(saved["params"], state, saved["grads"])
+    assert_close(params, saved["after"], 1e-5)
+    assert tw.jax.stats(state)["step"] == 4
 
 
 _PRUNED = tw.Recipe(tw.AdamW(), prune=tw.Prune(0.5))
@@ -51,13 +94,14 @@ _BLOCKED = tw.Shampoo(block_size=4)
 @pytest.mark.parametrize(
     ("saved", "recipe", "shapes", "message"),
     [
-        (tw.AdamW(), tw.QHAdam(), {}, "lacks 'v qhadam m'.* has 'v adamw m'"),
-        (tw.AdamW(), tw.AdamW(), {"w": (8, 4)}, r"'w adamw m' has shape \(4, 8\), not \(8, 4\)"),
-        (tw.AdamW(), tw.AdamW(), {"x": (2,)}, "lacks 'x adamw m'"),
-        (_BLOCKED, tw.Shampoo(block_size=2), {}, "lacks 'v shampoo 2x2 .* has 'v shampoo 4x4"),
-        (_BLOCKED, _BLOCKED, {"w": (4, 12)}, r"blocks of v, w\) has shape \(3, 4, 4\), not \(4,"),
-        (tw.AdamW(), _PRUNED, {}, "lacks 'v mask', 'w mask'"),
-        (_PRUNED, tw.AdamW(), {}, "has 'v mask', 'w mask'"),
+        (tw.AdamW(), tw.QHAdam(), {}, "fit v: its rule was adamw and is now qhadam"),
+        (tw.AdamW(), tw.AdamW(), {"w": (8, 4)}, r"fit w: 'm' has shape \(4, 8\), not \(8, 4\)"),
+        (tw.AdamW(), tw.AdamW(), {"x": (2,)}, "fit x: it lacks 'm'"),
+        (tw.Muon(), tw.SGD(momentum=0.9), {}, "fit v: its rule was muon and is now sgd"),
+        (_BLOCKED, tw.Shampoo(block_size=3), {}, "fit v: its blocks was"),
+        (_BLOCKED, _BLOCKED, {"w": (4, 12)}, r"fit w: its shape was \(4, 8\) and is now \(4, 12"),
+        (tw.AdamW(), _PRUNED, {}, "fit v: it lacks 'mask'"),
+        (_PRUNED, tw.AdamW(), {}, "fit v: it has 'mask'"),
     ],
 )
 def test_state_that_does_not_fit_is_refused(saved, recipe, shapes, message):
@@ -70,11 +114,12 @@ def test_state_that_does_not_fit_is_refused(saved, recipe, shapes, message):
 def test_state_of_a_newer_format_or_another_kind_is_refused():
     optimizer, params = tw.jax.optimizer(tw.AdamW()), arrays()[0]
     state = optimizer.init(params)
-    with pytest.raises(ValueError, match=r"format version 2.*upgrade"):
-        optimizer.update(params, state._replace(format={"version 2": jnp.int32(2)}), params)
-    with pytest.raises(ValueError, match="'w adamw m' is bfloat16, not float32"):
-        optimizer.update(
-            params, state.map(lambda x: x.astype("bfloat16") if x.ndim > 1 else x), params
-        )
+    with pytest.raises(ValueError, match=r"format version 3.*upgrade"):
+        optimizer.update(params, state._replace(format={"version 3": jnp.int32(3)}), params)
+    with pytest.raises(ValueError, match="fit w: 'm' is bfloat16, not float32"):
+        narrow = jax.tree.map(lambda x: x.astype("bfloat16") if x.ndim > 1 else x, state)
+        optimizer.update(params, narrow, params)
+    with pytest.raises(ValueError, match="fit b: there is no such parameter"):
+        optimizer.update({"w": params["w"]}, state, {"w": params["w"]})
     with pytest.raises(TypeError, match="as the target"):
         optimizer.update(params, state._asdict(), params)

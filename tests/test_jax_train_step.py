@@ -49,6 +49,15 @@ def test_bfloat16_gradients_are_accumulated_in_float32():
     assert (weight, weight.dtype) == (-1, "bfloat16")
 
 
+@pytest.mark.parametrize("donate", [False, True])
+def test_the_old_arrays_are_given_up_only_on_request(donate):
+    step = tw.jax.train_step(squared_error, tw.Adam(0.5), donate=donate)
+    old = jnp.array(START), step.init(jnp.array(START))
+    weight, *_ = step(*old, {"x": X, "y": Y})
+    assert_close(weight, START - 0.5 * np.sign(GRAD))
+    assert [x.is_deleted() for x in jax.tree.leaves((old[0], old[1].slots))] == [donate] * 3
+
+
 def test_bad_arguments_are_named():
     with pytest.raises(ValueError, match="micro_batches must be"):
         tw.jax.train_step(squared_error, tw.SGD(), micro_batches=0)

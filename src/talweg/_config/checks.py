@@ -23,6 +23,8 @@ class Range:
     low: float = -math.inf
     high: float = math.inf
     ends: str = "[]"
+    traceable: bool = False
+    """Whether a whole number may be traced, because it does not shape the computation."""
 
     def __contains__(self, x: float) -> bool:
         above = x >= self.low if self.ends[0] == "[" else x > self.low
@@ -128,7 +130,7 @@ def _conform_number(value: Any, kind: type, bounds: Range, where: str) -> Any:
     except OverflowError:
         raise ValueError(f"{where} is too large") from None
     except TypeError:
-        if kind is float:
+        if kind is float or bounds.traceable:
             return value  # a tracer: there is nothing to check yet
         raise WrongType(f"{where} shapes the computation, so it cannot be traced") from None
     if number not in bounds:

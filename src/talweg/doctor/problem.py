@@ -23,8 +23,7 @@ RECIPES = {
     # The statistics of a few steps are singular. With less damping, rounding would decide the root.
     "Shampoo": Recipe(Shampoo(lr=0.01, refresh_every=3, relative_damping=1e-3)),
 }
-# No size is a multiple of a kernel's tile. There is one matrix only, because on a CPU with two
-# cores jaxlib can deadlock when it decomposes two batches at once.
+# No size is a multiple of a kernel's tile.
 _SHAPES = ((40, 72), (1100,))
 # Adam ignores a scale that all gradients share. Only if they differ does a fault in clipping show.
 _GRADIENT_SCALES = (1.0, 0.005, 3.0, 0.5)

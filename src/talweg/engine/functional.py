@@ -1,31 +1,28 @@
 """The pure executor: a whole step as a function of arrays, for the frameworks that compile one."""
 
-import itertools
+import functools
 import math
-from collections.abc import Callable, Iterator, Sequence
+import sys
+from collections import Counter
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from talweg.clipping import global_norm
-from talweg.engine import phases
+from talweg.engine import merging, phases
+from talweg.engine.batched import Refreshes, Share, make_chunks, update_bucket, varies
 from talweg.engine.buckets import Bucket, make_buckets
 from talweg.engine.counters import Counters
 from talweg.engine.plan import Plan
 from talweg.engine.report import sparsity_stats
 from talweg.engine.routing import Route
 from talweg.engine.state import ArraySpec, run_state
+from talweg.engine.tally import RunState  # noqa: F401 (old pickles look for it here)
 from talweg.ops import Array, Ops
 from talweg.pruning import masks as pruning
-from talweg.rules.base import MatrixRule, Preconditioner, Rule, Scalars, State
-
-Refresh = Callable[[State], tuple[State, Array]]
-"""Takes and returns arrays whose first axis runs over the blocks of a bucket."""
-
-Share = Callable[[Refresh], Refresh]
-"""Divides a refresh among devices."""
-
-_BUCKET_BYTES = 2**24
+from talweg.rules.base import MatrixRule, Rule, Scalars, State
 
 
 class OptimizerState(NamedTuple):
@@ -83,6 +80,8 @@ def step(
     clipped_norm: Array = None,
     share: Share = lambda refresh: refresh,
     narrow: bool = True,
+    merged: bool = False,
+    least_batch: int = 1,
 ) -> tuple[list[Array], OptimizerState]:
     """Clip, guard, update and prune: what to add to each parameter, and the next state.
 
@@ -94,13 +93,15 @@ def step(
         clipped_norm: The norm to report and guard by, if the gradients were clipped beforehand.
         share: Divides a refresh among devices.
         narrow: Give each delta its parameter's type, and not that of the arithmetic.
+        merged: The state's arrays come and go as `engine.merging` has them.
+        least_batch: Parameters share a bucket only if this many have its shape of block.
     """
     recipe, norm = plan.recipe, clipped_norm
     present = [i for i, grad in enumerate(grads) if grad is not None]
     if norm is None and present and (recipe.clip or recipe.guarded):
         norm = global_norm(xp, [grads[i] for i in present])
     verdict = phases.judge(xp, recipe, norm, clip=clipped_norm is None)
-    now = _Step(xp, plan, grads, params, state, scale, verdict, share)
+    now = _Step(xp, plan, grads, params, state, scale, verdict, share, merged, least_batch)
     now.update([i for i in present if plan.entries[i].stacks])
     now.prune()
     deltas = [
@@ -118,28 +119,36 @@ def choose_masks(xp: Ops, plan: Plan, step: Array, weights: dict[int, Array]) ->
     return pruning.choose(xp, plan.recipe.prune, step, stored, [p.layout for p in parameters])
 
 
+class _Update(NamedTuple):
+    """What their rules make of some parameters: a delta and new slots for each, by index."""
+
+    deltas: dict[int, Array]
+    slots: dict[int, State]
+    refreshes: Refreshes
+
+
+@dataclass
 class _Step:
     """One step under way: `update`, then `prune`, then take the `counters` and `counts`."""
 
-    def __init__(
-        self,
-        xp: Ops,
-        plan: Plan,
-        grads: Sequence[Array],
-        params: Sequence[Array],
-        state: OptimizerState,
-        scale: Array,
-        verdict: phases.Verdict,
-        share: Share,
-    ) -> None:
-        self.xp, self.plan, self.grads, self.params, self.state = xp, plan, grads, params, state
-        self.scale, self.verdict, self.share = scale, verdict, share
-        self.step = state.counters.step
-        self.ok = self.step >= 0 if verdict.ok is None else verdict.ok
-        self.refreshed, self.failures = self.step < 0, self.step * 0
-        self.arrays = [dict(table) for table in state.arrays]
+    xp: Ops
+    plan: Plan
+    grads: Sequence[Array]
+    params: Sequence[Array]
+    state: OptimizerState
+    scale: Array
+    verdict: phases.Verdict
+    share: Share
+    merged: bool
+    least_batch: int
+
+    def __post_init__(self) -> None:
+        self.step = self.state.counters.step
+        self.ok = self.step >= 0 if self.verdict.ok is None else self.verdict.ok
+        self.refreshes = Refreshes.none(self.xp)
+        self.arrays = [dict(table) for table in self.state.arrays]
         self.deltas: dict[int, Array] = {}
-        self._scalars: dict[tuple[Route, str], Scalars] = {}
+        self.scalars: dict[tuple[Route, str], Scalars] = {}
 
     def param(self, index: int) -> Array:
         return self.xp.astype(self.params[index], self.plan.entries[index].dtype)
@@ -156,99 +165,131 @@ class _Step:
     def rate(self, rule: Rule) -> Array:
         return self.plan.recipe.rate(self.xp, rule, self.step) * self.scale
 
-    def scalars(self, indices: Sequence[int]) -> Scalars:
-        """The scalars of one entry, or arrays (blocks, 1, 1) for the entries that own the blocks.
+    def kind(self, index: int) -> tuple[Route, str]:
+        """Entries of one kind have one rule and one working type."""
+        return self.plan.entries[index].route, self.plan.entries[index].dtype
 
-        A rule computes its scalars once, for the counts of all the entries together.
-        """
-        xp, recipe, entry = self.xp, self.plan.recipe, self.plan.entries[indices[0]]
-        key = (entry.route, entry.dtype)
-        if key not in self._scalars:
-            rule = entry.route.follow(recipe, recipe.rule)
-            c = phases.scalars(xp, rule, self.rate(rule), self.state.counts)
-            self._scalars[key] = Scalars(**{k: _typed(xp, x, key[1]) for k, x in vars(c).items()})
-
-        def pick(x: Array) -> Array:
-            if len(set(indices)) == 1:
-                return x[indices[0]]
-            return xp.reshape(xp.take(x, indices), (-1, 1, 1))
-
-        table = vars(self._scalars[key])
-        return Scalars(**{name: pick(x) if _varies(x) else x for name, x in table.items()})
+    def slots(self, index: int) -> State:
+        return {key: x for key, x in self.arrays[index].items() if key not in ("mask", "carry")}
 
     def update(self, indices: Sequence[int]) -> None:
+        """Apply the rule of each of these entries."""
         xp, entries = self.xp, self.plan.entries
-        views = {i: view for i in indices if (view := entries[i].view)}
-        for i in (i for i in indices if i not in views):
-            slots = {slot: self.arrays[i][key] for slot, key in entries[i].slots_of(0).items()}
-            c = self.scalars([i])
-            self.finish(i, *entries[i].rule.update(xp, self.grad(i), self.param(i), slots, c))
+        self.scalars = {
+            kind: self.scalars_of(*kind) for kind in dict.fromkeys(map(self.kind, indices))
+        }
+        matrices = []
+        for i in indices:
+            if isinstance(entries[i].rule, MatrixRule):
+                matrices.append(i)
+            elif entries[i].view:
+                self.finish(self.update_chunk([i]))
+            else:
+                inputs = self.grad(i), self.param(i), self.slots(i), self.scalars_for([i])
+                self.finish_one(i, *entries[i].rule.update(xp, *inputs))
+        accelerated = any(xp.on_accelerator(self.params[i]) for i in matrices)
+        chunks = make_chunks(entries, matrices, accelerated)
+        if accelerated or len(chunks) == 1:
+            for chunk in chunks:
+                self.finish(self.update_chunk(chunk))
+        else:
+            self.update_in_turn(chunks)
 
-        def kind(i: int) -> Any:
-            batched = isinstance(entries[i].rule, MatrixRule)
-            return (entries[i].route, entries[i].dtype) if batched else i
+    def update_in_turn(self, chunks: Sequence[Sequence[int]]) -> None:
+        """On a CPU, XLA starts all that it can, and holds the temporaries of every chunk at once.
 
+        It cannot start a branch whose condition comes out of the branch before. An accelerator
+        would stall at each condition, and is spared them.
+        """
+        xp, go = self.xp, self.ok
+
+        def take(chunk: Sequence[int]) -> tuple[Array, _Update]:
+            return xp.full((), True, "bool"), self.update_chunk(chunk)
+
+        def skip(chunk: Sequence[int]) -> tuple[Array, _Update]:
+            deltas, slots = {i: self.delta(i) for i in chunk}, {i: self.slots(i) for i in chunk}
+            return xp.full((), False, "bool"), _Update(deltas, slots, Refreshes.none(xp))
+
+        for chunk in chunks:
+            go, update = xp.cond(go, functools.partial(take, chunk), functools.partial(skip, chunk))
+            # The branch has guarded these slots, so XLA need not keep the old ones to choose from.
+            for i, slots in update.slots.items():
+                self.arrays[i] |= slots
+            self.finish(update._replace(slots={}))
+
+    def update_chunk(self, chunk: Sequence[int]) -> _Update:
+        """Cut these parameters into blocks, update the blocks by bucket, and join the results."""
+        xp, entries, refreshes = self.xp, self.plan.entries, Refreshes.none(self.xp)
+        views = {i: view for i in chunk if (view := entries[i].view)}
         grads = {i: view.split(xp, self.grad(i)) for i, view in views.items()}
         params = {i: view.split(xp, self.param(i)) for i, view in views.items()}
-        deltas: dict[int, list[Array]] = {i: [None] * len(grads[i]) for i in views}
-        changed: dict[int, State] = {i: {} for i in views}
-        for bucket in make_buckets(entries, views, kind, _BUCKET_BYTES):
-            grad = xp.concat([grads[m.entry][m.stack] for m in bucket.members])
-            param = xp.concat([params[m.entry][m.stack] for m in bucket.members])
-            delta, slots = self.run(bucket, grad, param)
-            for i, stack, blocks in bucket.members:
-                deltas[i][stack], keys = delta[blocks], entries[i].slots_of(stack)
-                changed[i] |= {keys[slot]: x[blocks] for slot, x in slots.items()}
-        for i, view in views.items():
-            self.finish(i, view.merge(xp, deltas[i]), changed[i])
+        slots = {i: self.slots(i) for i in chunk}
+        if self.merged:
+            slots = {i: merging.split(xp, entries[i].state, views[i], slots[i]) for i in chunk}
+        deltas = {i: [None] * len(entries[i].stacks) for i in chunk}
+        for bucket in self.buckets(chunk):
+            members = bucket.members
+            keys = [(i, entries[i].slots_of(stack)) for i, stack, _ in members]
+            delta, new, more = update_bucket(
+                xp,
+                entries[members[0].entry].rule,
+                xp.concat([grads[i][stack] for i, stack, _ in members]),
+                xp.concat([params[i][stack] for i, stack, _ in members]),
+                {slot: xp.concat([slots[i][key[slot]] for i, key in keys]) for slot in keys[0][1]},
+                self.scalars_for([i for i, _, at in members for _ in range(at.start, at.stop)]),
+                self.ok,
+                self.share,
+            )
+            refreshes = refreshes.plus(more)
+            for (i, stack, blocks), (_, key) in zip(members, keys, strict=True):
+                deltas[i][stack] = delta[blocks]
+                slots[i] |= {key[slot]: x[blocks] for slot, x in new.items()}
+        if self.merged:
+            slots = {i: merging.merge(xp, entries[i].state, views[i], slots[i]) for i in chunk}
+        return _Update({i: views[i].merge(xp, deltas[i]) for i in chunk}, slots, refreshes)
 
-    def run(self, bucket: Bucket, grad: Array, param: Array) -> tuple[Array, State]:
-        """Apply a bucket's rule: the delta of its blocks, and the slots that change."""
-        xp, entries = self.xp, self.plan.entries
-        rule = entries[bucket.members[0].entry].rule
-        tables = [
-            {slot: self.arrays[i][key] for slot, key in entries[i].slots_of(stack).items()}
-            for i, stack, _ in bucket.members
-        ]
-        old = {slot: xp.concat([table[slot] for table in tables]) for slot in tables[0]}
-        c = self.scalars([i for i, _, span in bucket.members for _ in range(span.start, span.stop)])
-        new = phases.observe(xp, rule, grad, old, c)
-        if isinstance(rule, Preconditioner):
-            for flags, due in _cases(c):
-                new |= self.refresh(rule, old | new, Scalars(**vars(c) | flags), due & self.ok)
-        delta, changed = rule.update(xp, grad, param, old | new, c)
-        return delta, new | changed
+    def buckets(self, chunk: Sequence[int]) -> list[Bucket]:
+        """The chunk's buckets, which need no limit of their own."""
+        entries = self.plan.entries
+        alike = Counter(entries[i].stacks[0][1:] for i in chunk)
 
-    def refresh(self, rule: Preconditioner, state: State, c: Scalars, due: Array) -> State:
-        """The slots that a refresh renews, which are as they were in the blocks not `due`."""
-        xp, old = self.xp, {key: state[key] for key in rule.refreshed}
-        # Scalars that differ by block travel with the slots, so that devices divide both alike.
-        by_block = {f"scalar {name}": x for name, x in vars(c).items() if _varies(x)}
+        def kind(i: int) -> Hashable:
+            return self.kind(i) if alike[entries[i].stacks[0][1:]] >= self.least_batch else i
 
-        def refresh(blocks: State) -> tuple[State, Array]:
-            own = Scalars(**{name: blocks.get(f"scalar {name}", x) for name, x in vars(c).items()})
-            return phases.refresh(xp, rule, {key: blocks[key] for key in state}, own)
+        return make_buckets(entries, chunk, kind, sys.maxsize)
 
-        def renew() -> tuple[State, Array]:
-            new, failed = self.share(refresh)(state | by_block)
-            failures = xp.astype(xp.sum(xp.astype(failed & due, "int32")), "int32")
-            return {key: xp.where(due, new[key], x) for key, x in old.items()}, failures
+    def scalars_of(self, route: Route, dtype: str) -> Scalars:
+        """A rule's scalars for the counts of all the entries at once, which is compiled once."""
+        xp, recipe = self.xp, self.plan.recipe
+        rule = route.follow(recipe, recipe.rule)
+        c = phases.scalars(xp, rule, self.rate(rule), self.state.counts)
+        return Scalars(**{name: _typed(xp, x, dtype) for name, x in vars(c).items()})
 
-        wanted = ~xp.all(~due)
-        new, failures = xp.cond(wanted, renew, lambda: (old, xp.full((), 0, "int32")))
-        self.refreshed, self.failures = self.refreshed | wanted, self.failures + failures
-        return new
+    def scalars_for(self, owners: Sequence[int]) -> Scalars:
+        """The scalars for a block of each of these entries, as (blocks, 1, 1) if they differ."""
+        xp, table = self.xp, vars(self.scalars[self.kind(owners[0])])
+        varying = {name: x for name, x in table.items() if varies(x)}
+        if len(set(owners)) == 1:
+            picked = xp.take(list(varying.values()), owners[0])
+        else:
+            picked = [xp.reshape(x, (-1, 1, 1)) for x in xp.take(list(varying.values()), owners)]
+        return Scalars(**table | dict(zip(varying, picked, strict=True)))
 
-    def finish(self, index: int, delta: Array, changed: State) -> None:
+    def finish(self, update: _Update) -> None:
+        self.refreshes = self.refreshes.plus(update.refreshes)
+        for i, delta in update.deltas.items():
+            self.finish_one(i, delta, update.slots.get(i, {}))
+
+    def finish_one(self, index: int, delta: Array, changed: State) -> None:
         """Note a parameter's delta and its changed arrays, unless the step is skipped."""
-        xp, old = self.xp, self.arrays[index]
+        xp, arrays = self.xp, self.arrays[index]
         stored_as = self.plan.entries[index].parameter.dtype
         delta, carry = phases.finish(
-            xp, delta, self.param(index), stored_as, old.get("mask"), old.get("carry")
+            xp, delta, self.param(index), stored_as, arrays.get("mask"), arrays.get("carry")
         )
         changed = changed if carry is None else changed | {"carry": carry}
         self.deltas[index] = self.verdict.keep(xp, delta, 0.0)
-        old |= {key: self.verdict.keep(xp, x, old[key]) for key, x in changed.items()}
+        arrays |= {key: self.verdict.keep(xp, x, arrays[key]) for key, x in changed.items()}
 
     def prune(self) -> None:
         """Choose new masks if they are due, and have the deltas take pruned weights to zero."""
@@ -271,7 +312,7 @@ class _Step:
         real = xp.dtype(before.lr)
         lr = xp.astype(self.rate(self.plan.recipe.rule), real)
         norm = before.grad_norm if norm is None else xp.astype(norm, real)
-        return before.after(xp, self.ok, lr, norm, self.refreshed, self.failures)
+        return before.after(xp, self.ok, lr, norm, *self.refreshes)
 
     def counts(self) -> Array:
         xp, before = self.xp, self.state.counts
@@ -279,28 +320,8 @@ class _Step:
         return self.verdict.keep(xp, before + present, before)
 
 
-def _cases(c: Scalars) -> Iterator[tuple[dict[str, bool], Array]]:
-    """Each way that a rule's flags can be set in a refresh, and the blocks that are due so.
-
-    A rule branches on its flags, and the blocks of one bucket may need different branches.
-    """
-    names = [name for name, x in vars(c).items() if name != "refresh" and _is_flag(x)]
-    for values in itertools.product((True, False), repeat=len(names)):
-        flags, due = dict(zip(names, values, strict=True)), c.refresh
-        for name, value in flags.items():
-            due = due & (getattr(c, name) if value else ~getattr(c, name))
-        yield flags | {"refresh": True}, due
-
-
-def _varies(scalar: Array) -> bool:
-    return len(getattr(scalar, "shape", ())) > 0
-
-
-def _is_flag(scalar: Array) -> bool:
-    return hasattr(scalar, "dtype") and scalar.dtype.name == "bool"
-
-
 def _typed(xp: Ops, scalar: Array, dtype: str) -> Array:
     """A scalar that will not change the type of the arrays it meets."""
-    plain = not hasattr(scalar, "dtype") or isinstance(scalar, float) or _is_flag(scalar)
-    return scalar if plain else xp.astype(scalar, dtype)
+    if isinstance(scalar, float) or not hasattr(scalar, "dtype") or xp.dtype(scalar) == "bool":
+        return scalar
+    return xp.astype(scalar, dtype)

@@ -4,7 +4,8 @@ from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 from talweg.engine.plan import Entry
-from talweg.engine.state import FORMAT_VERSION
+from talweg.engine.state import FORMAT_VERSION, ArraySpec
+from talweg.layout import View
 
 
 def check_version(version: int, what: str) -> None:
@@ -17,11 +18,12 @@ def check_version(version: int, what: str) -> None:
 
 def describe(entry: Entry) -> dict[str, Any]:
     """How a parameter is trained, as plain data to save beside its state."""
-    view = entry.view
+    head = {"name": entry.name, "shape": list(entry.parameter.shape), "rule": entry.rule.name}
+    return head | describe_view(entry.view)
+
+
+def describe_view(view: View | None) -> dict[str, Any]:
     return {
-        "name": entry.name,
-        "shape": list(entry.parameter.shape),
-        "rule": entry.rule.name,
         "order of axes": view and list(view.order),
         "blocks": view and list(map(list, view.stacks)),
         "block_size": view and view.block_size,
@@ -34,24 +36,26 @@ def differences(
     described: Mapping[str, Any] | None = None,
     *,
     optional: Collection[str] = (),
+    specs: Mapping[str, ArraySpec] | None = None,
 ) -> Iterator[str]:
     """Why these arrays, saved for a parameter that was so `described`, are not this entry's state.
 
     The clauses follow the parameter's name, and the most telling comes first. The arrays need only
-    a `shape`, and the `optional` keys may be absent.
+    a `shape`, and the `optional` keys may be absent. `specs` stands in for `entry.state` where a
+    driver keeps the arrays in other shapes.
     """
-    was, now = described or {}, describe(entry)
+    was, now, specs = described or {}, describe(entry), entry.state if specs is None else specs
     for key in ("shape", "rule", "order of axes", "blocks"):
         if key in was and was[key] != now[key]:
             resized = key == "blocks" and was["block_size"] != now["block_size"]
             cause = "block_size" if resized else key
             yield f"its {cause} was {_shown(was[cause])} and is now {_shown(now[cause])}"
-    yield from (f"it lacks {key!r}" for key in entry.state if key not in (*arrays, *optional))
+    yield from (f"it lacks {key!r}" for key in specs if key not in (*arrays, *optional))
     for key, array in arrays.items():
-        if key not in entry.state:
+        if key not in specs:
             yield f"it has {key!r}, for which there is no use"
-        elif (shape := tuple(getattr(array, "shape", ()))) != entry.state[key].shape:
-            yield f"{key!r} has shape {shape}, not {entry.state[key].shape}"
+        elif (shape := tuple(getattr(array, "shape", ()))) != specs[key].shape:
+            yield f"{key!r} has shape {shape}, not {specs[key].shape}"
 
 
 def check_entry(
@@ -60,9 +64,10 @@ def check_entry(
     described: Mapping[str, Any] | None = None,
     *,
     optional: Collection[str] = (),
+    specs: Mapping[str, ArraySpec] | None = None,
 ) -> None:
     """Raise ValueError for the first of the `differences`."""
-    for difference in differences(entry, arrays, described, optional=optional):
+    for difference in differences(entry, arrays, described, optional=optional, specs=specs):
         raise misfit(entry.name, difference)
 
 

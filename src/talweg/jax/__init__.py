@@ -6,5 +6,15 @@ with _needs("jax"):
     from talweg.jax._optimizer import optimizer, pruner, schedule
     from talweg.jax._reports import explain, stats, to_sparse
     from talweg.jax._train import train_step
+    from talweg.jax._upgrade import upgrade
 
-__all__ = ["explain", "optimizer", "pruner", "schedule", "stats", "to_sparse", "train_step"]
+__all__ = [
+    "explain",
+    "optimizer",
+    "pruner",
+    "schedule",
+    "stats",
+    "to_sparse",
+    "train_step",
+    "upgrade",
+]

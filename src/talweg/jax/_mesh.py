@@ -9,12 +9,14 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
-from talweg.engine.functional import Blank, Refresh
+from talweg.engine.batched import Refresh
+from talweg.engine.state import ArraySpec
 from talweg.jax._placement import sharded_as
 from talweg.jax._tree import PyTree
 from talweg.ops import Array
+from talweg.ops.jax import xp
 from talweg.ops.jax_versions import is_traced
-from talweg.rules.base import Scalars, State
+from talweg.rules.base import State
 
 
 def mesh_of(tree: PyTree) -> AbstractMesh | None:
@@ -23,14 +25,21 @@ def mesh_of(tree: PyTree) -> AbstractMesh | None:
     return next((mesh for mesh in meshes if _size(mesh, _free_axes(mesh)) > 1), None)
 
 
-def allocate(blank: Blank, params: Sequence[Array]) -> Array:
-    """State of a parameter's shape lies as that does. Other state is cut over the same devices."""
-    owners = [params[i] for i in blank.entries]
-    if len(owners) == 1 and jnp.shape(owners[0]) == blank.shape:
-        return _like(owners[0], blank)
-    shardings = [s for s in map(_known_sharding, owners or params[:1]) if s is not None]
-    device = _spread(shardings, blank.shape) if shardings else None
-    return jnp.full(blank.shape, blank.fill, blank.dtype, device=device)
+def allocate(spec: ArraySpec, param: Array) -> Array:
+    """State with a value for each weight lies as they do. The rest is cut over the same devices."""
+    if spec.axes == "param":
+        return _like(param, spec)
+    sharding = _known_sharding(param)
+    return jnp.full(
+        spec.shape, spec.fill, spec.dtype, device=sharding and _spread(sharding, spec.shape)
+    )
+
+
+def replicate(spec: ArraySpec, params: Sequence[Array]) -> Array:
+    """State of the whole run, with a copy on each device of the parameters' mesh."""
+    sharding = _known_sharding(params[0]) if params else None
+    device = sharding and NamedSharding(sharding.mesh, PartitionSpec())
+    return jnp.full(spec.shape, spec.fill, spec.dtype, device=device)
 
 
 def in_place(function: Callable[..., PyTree], like: PyTree, *args: Any) -> PyTree:
@@ -73,16 +82,14 @@ def rows(x: Array, start: Array, count: int) -> Array:
 def divide(refresh: Refresh) -> Refresh:
     """Each device of the mesh refreshes a run of the blocks."""
 
-    def divided(state: State, c: Scalars) -> tuple[State, Array]:
+    def divided(state: State) -> tuple[State, Array]:
         blocks, mesh = len(next(iter(state.values()))), mesh_of(state)
         if mesh is None or mesh.manual_axes or blocks == 1:
-            return refresh(state, c)
+            return refresh(state)
         if spare := -blocks % mesh.size:
             state = {key: x[jnp.arange(blocks + spare) % blocks] for key, x in state.items()}
         spec = PartitionSpec(mesh.axis_names)
-        run = jax.shard_map(
-            lambda part: refresh(part, c), mesh=mesh, in_specs=spec, out_specs=spec, check_vma=False
-        )
+        run = jax.shard_map(refresh, mesh=mesh, in_specs=spec, out_specs=spec, check_vma=False)
         return jax.tree.map(lambda x: x[:blocks], run(state))
 
     return divided
@@ -94,10 +101,12 @@ def _automatic(function: Callable[..., Any], mesh: AbstractMesh, specs: Any, *ar
         return jax.sharding.auto_axes(function, axes=mesh.explicit_axes, out_sharding=specs)(*args)
 
 
-def _like(param: Array, blank: Blank) -> Array:
+def _like(param: Array, spec: ArraySpec) -> Array:
+    if isinstance(spec.fill, str):
+        return spec.initial(xp, param)
     if not isinstance(param, jax.Array):
-        return jnp.full(blank.shape, blank.fill, blank.dtype)
-    array = jnp.full_like(param, blank.fill, blank.dtype)
+        return jnp.full(spec.shape, spec.fill, spec.dtype)
+    array = jnp.full_like(param, spec.fill, spec.dtype)
     undecided = is_traced(param) and (mesh := mesh_of(param)) and mesh.auto_axes
     return sharded_as(array, param) if undecided else array
 
@@ -111,10 +120,10 @@ def _known_sharding(x: Array) -> NamedSharding | None:
     )
 
 
-def _spread(shardings: Sequence[NamedSharding], shape: Sequence[int]) -> NamedSharding:
-    """Give each mesh axis that these shardings use to the first dimension that it divides."""
-    mesh = shardings[0].mesh
-    used = set(jax.tree.leaves([tuple(sharding.spec) for sharding in shardings]))
+def _spread(sharding: NamedSharding, shape: Sequence[int]) -> NamedSharding:
+    """Give each mesh axis that this sharding uses to the first dimension that it divides."""
+    mesh = sharding.mesh
+    used = set(jax.tree.leaves(tuple(sharding.spec)))
     spec: list[tuple[str, ...]] = [() for _ in shape]
     for axis in (axis for axis in mesh.axis_names if axis in used):
         fits = (i for i, length in enumerate(shape) if length % _size(mesh, (*spec[i], axis)) == 0)

@@ -2,16 +2,16 @@
 
 import functools
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import optax
 
 from talweg._config import WrongType, convert
-from talweg.engine.functional import RunState
 from talweg.jax import _step
 from talweg.jax._settings import AxisName, Settings
+from talweg.jax._state import PrunerState, State
 from talweg.jax._tree import PyTree
 from talweg.ops.jax import xp
 from talweg.pruning import Prune
@@ -27,10 +27,6 @@ class Optimizer(optax.GradientTransformationExtraArgs):
     """A transformation that shows its settings to the train step."""
 
     settings: Settings
-
-
-class PrunerState(NamedTuple):
-    pruning: RunState
 
 
 def optimizer(
@@ -57,8 +53,8 @@ def optimizer(
     settings = Settings(as_recipe(recipe), tuple(layouts.items()), axis_name, warn)
 
     def update(
-        updates: PyTree, state: RunState, params: PyTree = None, **extra_args: Any
-    ) -> tuple[PyTree, RunState]:
+        updates: PyTree, state: State, params: PyTree = None, **extra_args: Any
+    ) -> tuple[PyTree, State]:
         return _step.update(settings, updates, state, params, AVERAGED in extra_args)
 
     transformation = Optimizer(functools.partial(_step.init, settings), update)
@@ -77,7 +73,8 @@ def pruner(
     def update(
         updates: PyTree, state: PrunerState, params: PyTree = None, **extra_args: Any
     ) -> tuple[PyTree, PrunerState]:
-        updates, run = descent.update(jax.tree.map(jnp.negative, updates), state.pruning, params)
+        inner = state.pruning if isinstance(state, PrunerState) else state  # refused by `update`
+        updates, run = descent.update(jax.tree.map(jnp.negative, updates), inner, params)
         return updates, PrunerState(run)
 
     return optax.GradientTransformationExtraArgs(lambda p: PrunerState(descent.init(p)), update)

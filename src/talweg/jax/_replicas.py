@@ -6,13 +6,13 @@ import jax
 import jax.numpy as jnp
 
 from talweg.clipping import Clip, global_norm
-from talweg.engine.functional import Refresh
+from talweg.engine.batched import Refresh
 from talweg.jax._settings import AxisName
 from talweg.jax._tree import PyTree
 from talweg.ops import Array, work_dtype
 from talweg.ops.jax import vary, varying, xp
 from talweg.ops.jax_versions import all_gather_invariant
-from talweg.rules.base import Scalars, State
+from talweg.rules.base import State
 
 
 def already_reduced(why: str) -> ValueError:
@@ -64,13 +64,13 @@ def reduce(
 def divide(axis_name: AxisName, refresh: Refresh) -> Refresh:
     """Each replica refreshes a run of the blocks, and gathers the others."""
 
-    def divided(state: State, c: Scalars) -> tuple[State, Array]:
+    def divided(state: State) -> tuple[State, Array]:
         blocks, replicas = len(next(iter(state.values()))), jax.lax.axis_size(axis_name)
         if 1 in (blocks, replicas):
-            return refresh(state, c)
+            return refresh(state)
         run = -(-blocks // replicas)
         mine = (jax.lax.axis_index(axis_name) * run + jnp.arange(run)) % blocks
-        result = own(refresh({key: x[mine] for key, x in state.items()}, c), axis_name)
+        result = own(refresh({key: x[mine] for key, x in state.items()}), axis_name)
         if tracked(axis_name):
             gathered = all_gather_invariant(result, axis_name)
         else:

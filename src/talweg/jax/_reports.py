@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,13 +10,20 @@ import numpy as np
 from jax.experimental.sparse import BCOO
 
 from talweg.engine import report
-from talweg.engine.functional import RunState
-from talweg.jax._optimizer import PrunerState
+from talweg.engine.counters import Counters
+from talweg.jax._state import PrunerState, State
 from talweg.jax._tree import Leaves, PyTree
 from talweg.ops.jax import xp
 from talweg.ops.jax_versions import is_traced
 from talweg.recipe.recipe import Recipe, as_recipe
 from talweg.rules import Rule
+
+
+class _Summary(NamedTuple):
+    """The part of a state that is reported. The masks are by the names of their parameters."""
+
+    counters: Counters
+    masks: dict[str, jax.Array]
 
 
 def stats(state: PyTree) -> dict[str, Any]:
@@ -27,10 +34,10 @@ def stats(state: PyTree) -> dict[str, Any]:
     """
     optimizers, pruners = _find(state)
     if optimizers:
-        counts = optimizers[0].tally.stats()
-        counts["root_failures"] = sum(int(run.tally.root_failures) for run in optimizers)
+        counts = optimizers[0].counters.stats()
+        counts["root_failures"] = sum(int(run.counters.root_failures) for run in optimizers)
     else:
-        counts = {"step": int(pruners[0].tally.step)}
+        counts = {"step": int(pruners[0].counters.step)}
     masks = _masks(state)
     sizes = {name: math.prod(mask.shape) for name, mask in masks.items()}
     return counts | report.sparsity_stats(_kept(masks), sizes)
@@ -72,29 +79,34 @@ def to_sparse(params: PyTree, state: PyTree) -> dict[str, BCOO]:
     return sparse
 
 
-def _find(state: PyTree) -> tuple[list[RunState], list[RunState]]:
+def _find(state: PyTree) -> tuple[list[_Summary], list[_Summary]]:
     """The states of optimisers and of pruners, wherever they are nested."""
-    nodes = jax.tree.leaves(state, is_leaf=lambda x: isinstance(x, RunState | PrunerState))
-    optimizers = [_plain(x) for x in nodes if isinstance(x, RunState)]
-    pruners = [_plain(x.pruning) for x in nodes if isinstance(x, PrunerState)]
+    nodes = jax.tree.leaves(state, is_leaf=lambda x: isinstance(x, State | PrunerState))
+    optimizers = [_summarise(x) for x in nodes if isinstance(x, State)]
+    pruners = [_summarise(x.pruning) for x in nodes if isinstance(x, PrunerState)]
     if not optimizers and not pruners:
         raise ValueError(f"there is no state of talweg's in this {type(state).__name__}")
     return optimizers, pruners
 
 
-def _plain(run: RunState) -> RunState:
-    """The counts and masks, out of NNX's boxes, and of one replica where `pmap` stacks them."""
-    run = run._replace(slots={}, carries={}).map(lambda x: jax.tree.leaves(x)[0])
-    if is_traced(run.tally.step):
+def _summarise(state: State) -> _Summary:
+    """The counters and masks, out of NNX's boxes, and of one replica where `pmap` stacks them."""
+    masks = Leaves(state.masks)
+    counters = Counters(*jax.tree.leaves(state.counters))
+    if is_traced(counters.step):
         raise TypeError("the state is being traced: read it outside jit")
-    first = (0,) * np.ndim(run.tally.step)
-    if not first:
-        return run
-    run = run.map(np.asarray)
-    for x in run.named().values():
-        if not np.array_equal(x, np.broadcast_to(x[first], x.shape), equal_nan=True):
+    first = (0,) * np.ndim(counters.step)
+
+    def one(x: jax.Array) -> Any:
+        if not first:
+            return x
+        stacked = np.asarray(x)
+        if not np.array_equal(stacked, np.broadcast_to(stacked[first], x.shape), equal_nan=True):
             raise ValueError("the state is a stack of runs that differ: take one of them first")
-    return run.map(lambda x: x[first])
+        return stacked[first]
+
+    kept = dict(zip(masks.names, map(one, masks.arrays), strict=True))
+    return _Summary(Counters(*map(one, counters)), kept)
 
 
 def _masks(state: PyTree) -> dict[str, jax.Array]:

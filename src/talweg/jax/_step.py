@@ -3,43 +3,56 @@
 import functools
 import warnings
 from collections.abc import Sequence
+from contextlib import nullcontext
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from talweg.engine import functional, memory
 from talweg.engine.counters import Counters
-from talweg.engine.functional import RunState
+from talweg.engine.functional import OptimizerState
 from talweg.engine.plan import Plan
-from talweg.engine.validation import check_state
-from talweg.jax import _mesh, _replicas
+from talweg.jax import _mesh, _replicas, _state, _upgrade
 from talweg.jax._settings import Settings
+from talweg.jax._state import State
 from talweg.jax._tree import Leaves, PyTree
 from talweg.ops import Array
 from talweg.ops.jax import varying, xp
 from talweg.rules.base import Preconditioner
 
+# A batch is no quicker on a CPU, and each copy into or out of it is a kernel to compile, whereas
+# parameters of one shape that go singly share their kernels. Batches pay only for many parameters.
+_LEAST_BATCH_ON_ONE_CPU = 8
 
-def init(settings: Settings, params: PyTree) -> RunState:
+
+def init(settings: Settings, params: PyTree) -> State:
     leaves = Leaves(params)
-    plan = leaves.plan(settings.widened().recipe, dict(settings.layouts))
+    # Every pattern would fail to match the placeholder, which has no parameters.
+    with warnings.catch_warnings(action="ignore") if leaves.is_placeholder else nullcontext():
+        plan = leaves.plan(settings.widened().recipe, dict(settings.layouts))
     if plan.recipe.lazy:
         warnings.warn(
             "lazy=True has no effect in JAX, whose gradients are dense: every row is updated",
             stacklevel=2,
         )
     memory.check_fits(plan.entries, _capacity(leaves.arrays))
-    blank = functional.blank_state(plan, xp.widest_float())
-    return blank.map(lambda x: _mesh.allocate(x, leaves.arrays))
+    specs = functional.state_specs(plan, xp.widest_float())._replace(arrays=[])
+    arrays = [
+        {key: _mesh.allocate(spec, param) for key, spec in _state.specs_of(entry).items()}
+        for entry, param in zip(plan.entries, leaves.arrays, strict=True)
+    ]
+    run = specs.map(lambda spec: _mesh.replicate(spec, leaves.arrays))
+    return _state.build(plan, leaves, run._replace(arrays=arrays))
 
 
 @functools.partial(jax.jit, static_argnames="averaged")
 def update(
-    settings: Settings, grads: PyTree, state: RunState, params: PyTree, averaged: bool
-) -> tuple[PyTree, RunState]:
+    settings: Settings, grads: PyTree, state: State, params: PyTree, averaged: bool
+) -> tuple[PyTree, State]:
     """A step on gradients that may be each replica's own, unless known to be `averaged`."""
     leaves = Leaves(grads if params is None else params)
-    plan = fitted_plan(settings, leaves, state)
+    plan = plan_for(settings, leaves)
     if params is None:
         _check_needs_no_params(plan)
     given = leaves.gradients(grads)
@@ -52,17 +65,9 @@ def update(
     return leaves.unflatten(list(map(jnp.astype, deltas, dtypes))), state
 
 
-def fitted_plan(settings: Settings, leaves: Leaves, state: RunState) -> Plan:
-    """The plan for these parameters, once it is certain that the state is theirs."""
-    if not isinstance(state, RunState):
-        raise TypeError(
-            f"expected the state that this optimiser's init gave, got a {type(state).__name__}; "
-            "restore a checkpoint with that state as the target"
-        )
+def plan_for(settings: Settings, leaves: Leaves) -> Plan:
     with warnings.catch_warnings(action="ignore"):  # init has given them
-        plan = leaves.plan(settings.widened().recipe, dict(settings.layouts))
-    check_state(plan, state.named())
-    return plan
+        return leaves.plan(settings.widened().recipe, dict(settings.layouts))
 
 
 def advance(
@@ -70,24 +75,42 @@ def advance(
     plan: Plan,
     grads: Sequence[Array],
     params: Sequence[Array],
-    state: RunState,
+    state: State,
     clipped_norm: Array,
-) -> tuple[list[Array], RunState]:
+) -> tuple[list[Array], State]:
     """The deltas, in float32 or wider, and the next state, from the average gradient."""
     axis_name = settings.axis_name
     share = _mesh.divide if axis_name is None else functools.partial(_replicas.divide, axis_name)
+    options: dict[str, Any] = {"share": share, "narrow": False, "merged": True}
+    if axis_name is None and not _mesh.mesh_of((params, grads)) and not xp.on_accelerator(None):
+        options["least_batch"] = _LEAST_BATCH_ON_ONE_CPU
 
     def run(
-        grads: Sequence[Array], params: Sequence[Array], state: RunState, norm: Array
-    ) -> tuple[list[Array], RunState]:
-        deltas, new = functional.step(
-            xp, plan, grads, params, state, clipped_norm=norm, share=share, narrow=False
-        )
+        grads: Sequence[Array], params: Sequence[Array], old: OptimizerState, norm: Array
+    ) -> tuple[list[Array], OptimizerState]:
+        deltas, new = functional.step(xp, plan, grads, params, old, clipped_norm=norm, **options)
         if settings.warn and _can_fail(plan):
-            new = new._replace(tally=_announced(new.tally, state.tally))
+            new = new._replace(counters=_announced(new.counters, old.counters))
         return deltas, new
 
-    return _mesh.in_place(run, (list(params), state), grads, params, state, clipped_norm)
+    _check_kind(state)
+    old = _state.read(plan, state)
+    deltas, new = _mesh.in_place(run, (list(params), old), grads, params, old, clipped_norm)
+    return deltas, _state.write(plan, state, new)
+
+
+def _check_kind(state: object) -> None:
+    if _upgrade.is_format1(state):
+        raise ValueError(
+            "this state is of format 1, which an earlier talweg saved: pass it through "
+            "talweg.jax.upgrade(state, tx.init(params)) first"
+        )
+    if not isinstance(state, State):
+        raise TypeError(
+            f"expected the state that this optimiser's init gave, got a {type(state).__name__}; "
+            "restore a checkpoint with that state as the target, or if an earlier talweg saved "
+            "it, use talweg.jax.upgrade"
+        )
 
 
 def _reduced(settings: Settings, grads: list[Array], averaged: bool) -> tuple[list[Array], Array]:
@@ -123,26 +146,28 @@ def _can_fail(plan: Plan) -> bool:
     return plan.recipe.guarded or any(isinstance(e.rule, Preconditioner) for e in plan.entries)
 
 
-def _announced(tally: Counters, before: Counters) -> Counters:
-    """The tally, after a visit to the host if there is a streak to warn of.
+def _announced(counters: Counters, before: Counters) -> Counters:
+    """The counters, after a visit to the host if there is a streak to warn of.
 
     `jax.debug.callback` is an effect, and would put every step on jit's slow dispatch path. A pure
     callback is none, and is kept by having the count pass through it.
     """
 
-    def warn(tally: Counters, before: Counters, replica: Array) -> Array:
+    def warn(counters: Counters, before: Counters, replica: Array) -> Array:
         if replica == 0:
-            tally.warn(before)
-        return tally.skipped
+            counters.warn(before)
+        return counters.skipped
 
     def visit() -> Array:
-        result = jax.ShapeDtypeStruct((), tally.skipped.dtype)
+        result = jax.ShapeDtypeStruct((), counters.skipped.dtype)
         axes = jax.sharding.get_abstract_mesh().manual_axes
         replica = jax.lax.axis_index(axes) if axes else 0
         return jax.pure_callback(warn, result, *plain, replica, vmap_method="sequential")
 
-    plain = jax.lax.stop_gradient((tally, before))
-    return tally._replace(skipped=xp.cond(tally.alarming(before), visit, lambda: tally.skipped))
+    plain = jax.lax.stop_gradient((counters, before))
+    return counters._replace(
+        skipped=xp.cond(counters.alarming(before), visit, lambda: counters.skipped)
+    )
 
 
 def _capacity(params: Sequence[Array]) -> float:

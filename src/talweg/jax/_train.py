@@ -38,6 +38,7 @@ def train_step(
     micro_batches: int = 1,
     has_aux: bool = False,
     count: Callable[[PyTree], Array] | None = None,
+    donate: bool = False,
 ) -> Callable[[PyTree, PyTree, PyTree], tuple[PyTree, PyTree, Any, jax.Array]]:
     """A jitted `step(params, state, batch) -> (params, state, loss, grad_norm)`.
 
@@ -54,6 +55,8 @@ def train_step(
         has_aux: `loss_fn` returns (loss, aux), and so does the step. Both are averaged.
         count: How many examples or tokens of a batch the loss is the mean of. By default, the
             length of the first axis.
+        donate: Write the new parameters and state over the old ones, which saves a copy of both.
+            The arrays that were passed in can then no longer be read.
     """
     if isinstance(optimizer, Recipe | Rule):
         optimizer = make_optimizer(optimizer)
@@ -66,7 +69,7 @@ def train_step(
         axis_name = settings.axis_name
     differentiate = jax.value_and_grad(loss_fn, has_aux=has_aux)
 
-    @jax.jit
+    @functools.partial(jax.jit, donate_argnums=(0, 1) if donate else ())
     def step(params: PyTree, state: PyTree, batch: PyTree) -> tuple[PyTree, PyTree, Any, Array]:
         mine = _replicas.own(_mesh.beside(params, batch), axis_name)
 
@@ -105,7 +108,7 @@ def _apply(
 ) -> tuple[PyTree, PyTree, Array]:
     """The deltas, the state and the norm from this replica's gradient, which is never narrowed."""
     leaves, clip = Leaves(params), settings.recipe.clip
-    plan = _step.fitted_plan(settings, leaves, state)
+    plan = _step.plan_for(settings, leaves)
     average, clipped = _replicas.reduce(leaves.gradients(grads), clip, share, settings.axis_name)
     deltas, state = _step.advance(settings, plan, average, leaves.arrays, state, clipped)
     norm = global_norm(xp, average) if clipped is None else clipped

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, TypeAlias
 
@@ -27,13 +27,18 @@ class Leaves:
     def __init__(self, tree: PyTree) -> None:
         self._tree = tree
         pairs, self._structure = jax.tree.flatten_with_path(tree)
-        names = [_name(path) for path, _ in pairs]
+        names = [name_of(path) for path, _ in pairs]
         for name, count in Counter(names).items():
             if count > 1:
                 raise ValueError(f"{count} parameters have the name {name!r}; rename one")
         self._order = sorted(range(len(names)), key=lambda i: _place(names[i]))
         self.names = [names[i] for i in self._order]
         self.arrays = [pairs[i][1] for i in self._order]
+
+    @property
+    def is_placeholder(self) -> bool:
+        """Whether this is the leafless tree that `optax.tree.map_params` passes to `init`."""
+        return "Placeholder" in type(self._tree).__name__ and not self.arrays
 
     def gradients(self, tree: PyTree) -> list[Array]:
         """The gradient of each leaf, or None where it has none."""
@@ -67,7 +72,7 @@ class Leaves:
         """The heads of the whole model: the last layer that `optax.masked` shows may not be one."""
         pairs = jax.tree.leaves_with_path(self._tree, is_leaf=_is_masked)
         masked = [
-            describe([_name(path)], (2, 2), "float32", channels_last=True)
+            describe([name_of(path)], (2, 2), "float32", channels_last=True)
             for path, x in pairs
             if _is_masked(x)
         ]
@@ -79,17 +84,22 @@ def _is_masked(x: object) -> bool:
     return isinstance(x, optax.MaskedNode)
 
 
-def _name(path: tuple[Any, ...]) -> str:
+def name_of(path: tuple[Any, ...]) -> str:
     """The keys joined by "/", without the `value` of the box that Flax may keep an array in."""
     if len(path) > 1 and path[-1] == jax.tree_util.GetAttrKey("value"):
         path = path[:-1]
     return jax.tree_util.keystr(path, simple=True, separator="/") or "params"
 
 
+def in_order(names: Iterable[str]) -> list[str]:
+    """These names in the order of the engine's entries."""
+    return sorted(names, key=_place)
+
+
 def _place(name: str) -> tuple[Any, ...]:
     """Dicts forget their order, so guess it: nested blocks first, and "layer2" before "layer10".
 
-    The order decides which parameter a bucket is named after, so it is part of the format.
+    The counts are saved in this order, so it is part of the format.
     """
     path = name.split("/")
     layer = path[-2] if len(path) > 1 else name

@@ -172,9 +172,9 @@ class Ops:
         """The stable ascending order along the last axis."""
         return self.lib.argsort(x, axis=-1, stable=True)
 
-    def take(self, x: Array, indices: Sequence[int]) -> Array:
-        """These elements of a vector."""
-        return x[np.asarray(indices)]
+    def take(self, vectors: Sequence[Array], index: int | Sequence[int]) -> list[Array]:
+        """This element, or these elements, of each vector."""
+        return [x[np.asarray(index)] for x in vectors]
 
     def take_columns(self, x: Array, order: Array) -> Array:
         """The columns of each matrix (..., r, c), in that matrix's `order` (..., 1, c)."""
@@ -229,6 +229,13 @@ class Ops:
     def cond(self, condition: Array, then: Callable[[], T], otherwise: Callable[[], T]) -> T:
         """Run one branch only. Both return the same structure, shapes and types."""
         return then() if condition else otherwise()
+
+    def by_block(self, function: Callable[[Any], T], blocks: Any) -> T:
+        """`function(blocks)`, for a function that treats each index of the first axis by itself.
+
+        A framework may therefore run it on one block after another.
+        """
+        return function(blocks)
 
     def while_loop(self, condition: Callable[[T], Array], body: Callable[[T], T], carry: T) -> T:
         """Iterate on a tuple of arrays that keep their shapes and types."""

@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from talweg.ops.base import Array, Ops, T
 from talweg.ops.jax_versions import is_traced, to_varying, varying_axes
@@ -37,6 +38,38 @@ class JaxOps(Ops):
     def concat(self, arrays: Sequence[Array], axis: int = 0) -> Array:
         return arrays[0] if len(arrays) == 1 else jnp.concat(list(arrays), axis=axis)
 
+    def take(self, vectors: Sequence[Array], index: int | Sequence[int]) -> list[Array]:
+        """XLA builds an index that it knows into the kernel, and so compiles one for each tensor.
+
+        Read from an array behind a barrier, the index is data, and tensors alike share a kernel.
+        """
+        if not vectors:
+            return []
+        hidden = jax.lax.optimization_barrier(np.append(index, 2**31).astype("uint32"))
+        if isinstance(index, int):
+            place = jax.lax.index_in_dim(hidden, 0, keepdims=False)
+            return [jax.lax.dynamic_index_in_dim(x, place, keepdims=False) for x in vectors]
+        return [x[hidden[:-1]] for x in vectors]
+
+    def mirror(self, a: Array) -> Array:
+        # For a CPU, XLA takes seconds to compile a choice between a matrix and its transpose.
+        return jnp.tril(a) + self.transpose(jnp.tril(a, -1))
+
+    def eigh(self, a: Array) -> tuple[Array, Array]:
+        return self._each_matrix(lambda x: tuple(jnp.linalg.eigh(x)), a)
+
+    def svd(self, a: Array) -> tuple[Array, Array, Array]:
+        return self._each_matrix(lambda x: tuple(jnp.linalg.svd(x)), a)
+
+    def qr(self, a: Array) -> Array:
+        return self._each_matrix(super().qr, a)
+
+    def _each_matrix(self, function: Callable[[Array], T], a: Array) -> T:
+        if a.ndim == 2 or not a.size or not is_traced(a):
+            return function(a)
+        results = self.by_block(function, a.reshape(-1, *a.shape[-2:]))
+        return jax.tree.map(lambda x: x.reshape(*a.shape[:-2], *x.shape[1:]), results)
+
     def matmul(self, a: Array, b: Array) -> Array:
         return jnp.matmul(a, b, precision=jax.lax.Precision.HIGHEST)
 
@@ -52,6 +85,18 @@ class JaxOps(Ops):
         first, second = jax.jit(then), jax.jit(otherwise)  # so that each is traced only once
         axes = _outputs_varying(first) | _outputs_varying(second)
         return jax.lax.cond(condition, lambda: vary(first(), axes), lambda: vary(second(), axes))
+
+    def by_block(self, function: Callable[[Any], T], blocks: Any) -> T:
+        """On a CPU, the blocks go one at a time.
+
+        jaxlib hands a batch of decompositions to its threads and waits on one of them, so it hangs
+        once as many batches are under way as it has threads.
+        """
+        first = jax.tree.leaves(blocks)[0]
+        if len(first) == 1 or self.on_accelerator(first):
+            return function(blocks)
+        results = jax.lax.map(function, jax.tree.map(lambda x: x[:, None], blocks))
+        return jax.tree.map(lambda x: x[:, 0], results)
 
     def while_loop(self, condition: Callable[[T], Array], body: Callable[[T], T], carry: T) -> T:
         if not _in_shard_map():

@@ -117,8 +117,8 @@ class TensorFlowOps(Ops):
     def argsort(self, x: Array) -> Array:
         return tf.argsort(x, axis=-1, stable=True)
 
-    def take(self, x: Array, indices: Sequence[int]) -> Array:
-        return tf.gather(x, list(indices))
+    def take(self, vectors: Sequence[Array], index: int | Sequence[int]) -> list[Array]:
+        return [tf.gather(x, index) for x in vectors]
 
     def take_columns(self, x: Array, order: Array) -> Array:
         return tf.gather(x, order[..., 0, :], axis=-1, batch_dims=len(x.shape) - 2)

@@ -11,7 +11,10 @@ from talweg.schedules.base import Rate, evaluate
 
 State: TypeAlias = dict[str, Array]
 Scalars = SimpleNamespace
-"""Numbers and flags that hold for a whole step, by name."""
+"""Numbers and flags that hold for a parameter's whole step, by name.
+
+In a stack of blocks from several parameters, a number may be an array of shape (blocks, 1, 1).
+"""
 
 
 @dataclass(frozen=True)
@@ -41,7 +44,10 @@ class Rule(Config, family="rule"):
         raise NotImplementedError
 
     def scalars(self, xp: Ops, step: Array) -> Scalars:
-        """What is constant across a step, given the number of updates already applied."""
+        """What is constant across a step, given the number of updates that a parameter has had.
+
+        `step` may be a vector, with a count for each parameter.
+        """
         return self.at(xp, step)
 
     def update(

@@ -1,11 +1,14 @@
 """Schedules for settings other than the rate: Adafactor's decay, and sparsity."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Annotated
+from typing import Annotated, TypeAlias
 
 from talweg._config import Count, Fraction, Positive, Range
-from talweg.ops import Array, Ops
+from talweg.ops import Array, Ops, framework_of
 from talweg.schedules.base import Schedule, blend, remaining
+
+Offset: TypeAlias = Annotated[int, Range(0, traceable=True)]
 
 
 @dataclass(frozen=True)
@@ -13,10 +16,15 @@ class AdafactorPower(Schedule):
     """Adafactor's decay rate 1 − (max(s − offset, 0) + 1)^−exponent."""
 
     exponent: Positive = 0.8
-    offset: Count = 0
+    offset: Offset = 0
 
     def at(self, xp: Ops, step: Array) -> Array:
         return 1 - (xp.real(xp.maximum(step - self.offset, 0)) + 1) ** -self.exponent
+
+    def _samples(self) -> Iterable[float]:
+        """With settings that `optax.inject_hyperparams` may be tracing, only the first is known."""
+        injected = "jax" in map(framework_of, (self.exponent, self.offset))
+        return [0.0] if injected else super()._samples()
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,7 @@ import re
 from typing import Annotated, Any, Self, TypeAlias
 
 from talweg._config import Config, Range
+from talweg.ops import framework_of
 from talweg.rules import Rule
 
 Negative: TypeAlias = Annotated[float, Range(high=0, ends="()")]
@@ -33,7 +34,7 @@ class Preset(Config, family="preset"):
     def _check(self) -> None:
         for field in dataclasses.fields(self):
             value = getattr(self, field.name)
-            if "reason" in field.metadata and value != field.default:
+            if "reason" in field.metadata and _differs(value, field.default):
                 raise self.refusal(field.name, field.metadata["reason"])
 
     def refusal(self, key: str, reason: str) -> ValueError:
@@ -45,6 +46,16 @@ class Preset(Config, family="preset"):
         words = re.findall(r"[a-z\d]+", name.lower())
         path = ".".join(_SYNONYMS.get(word, word) for word in words if word not in _MODULES)
         return super()._member(path if path in cls._members else name)
+
+
+def _differs(value: Any, default: Any) -> bool:
+    """A number that `optax.inject_hyperparams` traces has no value yet, and so cannot differ."""
+    if isinstance(default, float):
+        try:
+            return float(value) != default
+        except TypeError:
+            return framework_of(value) != "jax"
+    return value != default
 
 
 def refused(default: Any, reason: str = "talweg has no such variant") -> Any:

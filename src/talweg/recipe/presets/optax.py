@@ -2,14 +2,17 @@
 
 import contextlib
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from talweg._config import Count, NonNegative, Positive
+from talweg.ops import Array, namespace
 from talweg.recipe.presets.base import Preset, refused
 from talweg.rules import SGD, Adafactor, Adam, AdamW, Rule
 from talweg.schedules import AdafactorPower
 from talweg.schedules.base import Beta, Rate
+from talweg.schedules.special import Offset
 
 _MASK = "give those parameters a rule without weight decay in the recipe's overrides"
 
@@ -22,9 +25,11 @@ class _OptaxPreset(Preset, abstract=True):
                 raise self.refusal(key, "state is kept in float32, or float64 like its weight")
 
 
-def _is_wide(dtype: type | str) -> bool:
-    with contextlib.suppress(TypeError):
-        return np.dtype(dtype).name in ("float32", "float64")
+def _is_wide(dtype: Any) -> bool:
+    """`inject_hyperparams` takes a type for a schedule, and passes on an array of that type."""
+    with contextlib.suppress(TypeError, AttributeError):
+        named = isinstance(dtype, type | str | np.dtype)
+        return np.dtype(dtype if named else dtype.dtype).name in ("float32", "float64")
     return False
 
 
@@ -43,7 +48,13 @@ class OptaxAdam(_OptaxPreset):
     mu_dtype: object = None
 
     def rule(self) -> Rule:
-        return Adam(self.learning_rate, (self.b1, self.b2), self.eps)
+        return Adam(self.learning_rate, (self.b1, self.b2), self._eps())
+
+    def _eps(self) -> Array:
+        """A traced `eps_root` cannot be refused. Unless it is 0, it turns every update to NaN."""
+        if isinstance(self.eps_root, float):
+            return self.eps
+        return namespace(self.eps_root).where(self.eps_root == 0, self.eps, np.nan)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -56,7 +67,7 @@ class OptaxAdamW(OptaxAdam):
     mask: object = refused(None, _MASK)
 
     def rule(self) -> Rule:
-        return AdamW(self.learning_rate, (self.b1, self.b2), self.eps, self.weight_decay)
+        return AdamW(self.learning_rate, (self.b1, self.b2), self._eps(), self.weight_decay)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -85,7 +96,7 @@ class OptaxAdafactor(_OptaxPreset):
     learning_rate: Rate | None = None
     min_dim_size_to_factor: Count = 128
     decay_rate: Positive = 0.8
-    decay_offset: Count = 0
+    decay_offset: Offset = 0
     multiply_by_parameter_scale: bool = True
     clipping_threshold: Positive | None = 1.0
     momentum: Beta | None = None

@@ -1,0 +1,236 @@
+"""The state as optax sees it: trees that mirror the parameters, and what has no place in them."""
+
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from talweg.engine import merging
+from talweg.engine.counters import Counters
+from talweg.engine.functional import OptimizerState
+from talweg.engine.parameters import describe
+from talweg.engine.plan import Entry, Plan
+from talweg.engine.routing import Route
+from talweg.engine.state import FORMAT_VERSION, ArraySpec
+from talweg.engine.validation import check_entry, check_version, describe_view, misfit
+from talweg.jax._tree import Leaves, PyTree, name_of
+from talweg.layout import Shape, View
+from talweg.ops import Array
+from talweg.recipe import Recipe
+from talweg.rules.base import MatrixRule, Rule
+
+_CUT = re.compile(r"(\S+)(?: #(\d+))? of \((.*)\) by axes \((.*)\) as \((.*)\)(?: in (\d+)s)?")
+
+
+class State(NamedTuple):
+    """A mirrored tree is shaped like the parameters, with `optax.MaskedNode` for those it omits.
+
+    Attributes:
+        format: The version, as a key, so that it can be read from a traced state too.
+        counts: How many updates each parameter has had, in the order of `explain`.
+        slots: By rule and slot, a mirrored tree for each slot that has a value for each weight.
+        masks: A mirrored tree if the recipe prunes, else None.
+        carries: A mirrored tree if the recipe has `kahan`, else None.
+        statistics: The other slots: by parameter, then by its `Treatment`, then by key.
+    """
+
+    format: dict[str, Array]
+    counters: Counters
+    counts: Array
+    slots: dict[str, dict[str, PyTree]]
+    masks: PyTree
+    carries: PyTree
+    statistics: dict[str, dict[str, dict[str, Array]]]
+
+
+class PrunerState(NamedTuple):
+    pruning: State
+
+
+class Treatment(NamedTuple):
+    """A parameter's rule and view. As a key of the state, it says how the arrays are to be read.
+
+    `twin` tells apart the matrix rules of one recipe that have the same name.
+    """
+
+    rule: str
+    view: View | None = None
+    twin: int = 0
+
+    @classmethod
+    def of(cls, recipe: Recipe, entry: Entry) -> Self:
+        namesakes = [
+            route
+            for route, rule in _rules(recipe).items()
+            if isinstance(rule, MatrixRule) and rule.name == entry.rule.name
+        ]
+        twin = namesakes.index(entry.route) if entry.route in namesakes else 0
+        return cls(entry.rule.name, entry.view, twin)
+
+    def __str__(self) -> str:
+        """Such as "soap of (4, 8) by axes (1, 0) as (1, 8, 4) in 4s"."""
+        if (view := self.view) is None:
+            return self.rule
+        twin = f" #{self.twin}" if self.twin else ""
+        blocks = "" if view.stacks == (view.dims,) else f" in {view.block_size}s"
+        return f"{self.rule}{twin} of {view.shape} by axes {view.order} as {view.dims}{blocks}"
+
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        if (match := _CUT.fullmatch(text)) is None:
+            return cls(text)
+        rule, twin, *axes, size = match.groups()
+        shape, order, dims = (tuple(map(int, re.findall(r"\d+", x))) for x in axes)
+        return cls(rule, View(shape, order, dims, int(size) if size else None), int(twin or 0))
+
+
+@dataclass
+class Held:
+    """What a state holds for one parameter. `mirrored` names the slots in mirrored trees."""
+
+    treatment: Treatment | None = None
+    arrays: dict[str, Array] = field(default_factory=dict)
+    mirrored: set[str] = field(default_factory=set)
+
+
+def build(plan: Plan, leaves: Leaves, state: OptimizerState) -> State:
+    """Arrange the engine's state, whose slots are merged, in trees like these parameters."""
+    recipe, rest = plan.recipe, [dict(arrays) for arrays in state.arrays]
+
+    def mirror(key: str, rule: str | None = None) -> PyTree:
+        def take(entry: Entry, arrays: dict[str, Array]) -> Array:
+            spec = specs_of(entry).get(key)
+            fits = spec and spec.axes == "param" and rule in (None, entry.rule.name)
+            return arrays.pop(key) if fits else optax.MaskedNode()
+
+        return leaves.unflatten(list(map(take, plan.entries, rest)))
+
+    slots = {
+        rule: {slot: mirror(slot, rule) for slot in names}
+        for rule, names in _mirrored_slots(recipe).items()
+    }
+    masks = mirror("mask") if recipe.prune else None
+    carries = mirror("carry") if recipe.kahan else None
+    statistics: Any = {
+        entry.name: {str(Treatment.of(recipe, entry)): arrays}
+        for entry, arrays in zip(plan.entries, rest, strict=True)
+        if entry.view or arrays
+    }
+    if leaves.is_placeholder and any(entry.view for entry in _probes(recipe)):
+        # `map_params` needs this structure to be a prefix of the real one, and a leaf is.
+        statistics = jnp.zeros(())
+    version = {f"version {FORMAT_VERSION}": jnp.full_like(state.counters.step, FORMAT_VERSION)}
+    return State(version, state.counters, state.counts, slots, masks, carries, statistics)
+
+
+def read(plan: Plan, state: State) -> OptimizerState:
+    """The engine's state, with its slots merged. State of other parameters is a ValueError."""
+    for key in state.format:
+        check_version(int(key.split()[-1]), "the optimiser's state")
+    found = held(state)
+    arrays = [_checked(entry, found.pop(entry.name, Held())) for entry in plan.entries]
+    for name in found:
+        raise misfit(name, "there is no such parameter")
+    if state.counts.shape != (len(plan.entries),):
+        raise misfit(f"{len(plan.entries)} parameters", f"its counts are {state.counts.shape}")
+    return OptimizerState(state.counters, state.counts, arrays)
+
+
+def write(plan: Plan, like: State, state: OptimizerState) -> State:
+    """The inverse of `read`. It keeps the containers of `like`, which the parameters may lack."""
+    arrays = dict(zip((entry.name for entry in plan.entries), state.arrays, strict=True))
+    new = map_arrays(lambda name, key, *_: arrays[name][key], like)
+    return new._replace(counters=state.counters, counts=state.counts)
+
+
+def held(state: State) -> dict[str, Held]:
+    """What the state holds, by the name of the parameter."""
+    found: dict[str, Held] = defaultdict(Held)
+    for name, table in state.statistics.items():
+        found[name].treatment = Treatment.parse(*table)
+
+    def note(name: str, key: str, rule: str | None, x: Array) -> None:
+        found[name].arrays[key] = x
+        if rule:
+            found[name].treatment = found[name].treatment or Treatment(rule)
+            found[name].mirrored.add(key)
+
+    map_arrays(note, state)
+    return found
+
+
+def map_arrays(function: Callable[[str, str, str | None, Array], Any], state: State) -> State:
+    """Replace each array of a parameter with `function(name, key, rule, array)`.
+
+    `rule` is None unless the array is a mirrored slot.
+    """
+
+    def mirrored(tree: PyTree, key: str, rule: str | None = None) -> PyTree:
+        return jax.tree.map_with_path(lambda at, x: function(name_of(at), key, rule, x), tree)
+
+    return state._replace(
+        slots={
+            rule: {slot: mirrored(tree, slot, rule) for slot, tree in trees.items()}
+            for rule, trees in state.slots.items()
+        },
+        masks=mirrored(state.masks, "mask"),
+        carries=mirrored(state.carries, "carry"),
+        statistics=jax.tree.map_with_path(
+            lambda at, x: function(at[0].key, at[2].key, None, x), state.statistics
+        ),
+    )
+
+
+def specs_of(entry: Entry) -> Mapping[str, ArraySpec]:
+    """The arrays that JAX keeps for a parameter."""
+    return merging.merge_specs(entry.state, entry.view)
+
+
+def _checked(entry: Entry, found: Held) -> dict[str, Array]:
+    specs = specs_of(entry)
+    described: dict[str, Any] = {}
+    if found.treatment:
+        described["rule"] = found.treatment.rule
+    if found.treatment and (view := found.treatment.view):
+        described |= describe_view(view) | {"shape": list(view.shape)}
+        # A parameter that was in one piece has no block size to compare.
+        described["block_size"] = view.block_size or (entry.view and entry.view.block_size)
+    check_entry(entry, found.arrays, described, specs=specs)
+    for key, x in found.arrays.items():
+        if x.dtype != specs[key].dtype:
+            raise misfit(entry.name, f"{key!r} is {x.dtype}, not {specs[key].dtype}")
+    return found.arrays
+
+
+def _rules(recipe: Recipe) -> dict[Route, Rule]:
+    """Every rule that a parameter could take."""
+    patterns = (None, *(recipe.overrides or {}))
+    routes = (Route(0, pattern, companion) for pattern in patterns for companion in (False, True))
+    return {route: route.follow(recipe, recipe.rule) for route in routes}
+
+
+def _probes(recipe: Recipe) -> Iterator[Entry]:
+    """A small matrix under each rule, and a vector under each that takes one."""
+    for route, rule in _rules(recipe).items():
+        shapes: list[Shape] = [(2, 3)] if isinstance(rule, MatrixRule) else [(2, 3), (2,)]
+        for shape in shapes:
+            parameter = describe(["probe"], shape, "float32", channels_last=True)
+            yield Entry(parameter, route, rule, pruned=False, kahan=False)
+
+
+def _mirrored_slots(recipe: Recipe) -> dict[str, list[str]]:
+    """The slots of each rule that have a value for each weight.
+
+    They must follow from the recipe alone, because `optax.tree.map_params` finds the mirrored trees
+    by calling `init` without the parameters.
+    """
+    slots: dict[str, set[str]] = defaultdict(set)
+    for entry in _probes(recipe):
+        specs = specs_of(entry)
+        slots[entry.rule.name] |= {key for key in specs if specs[key].axes == "param"}
+    return {rule: sorted(names) for rule, names in slots.items() if names}
