@@ -19,7 +19,8 @@ def load_apart(inner_class: type) -> None:
 
     @functools.wraps(load_all)
     def load_own_variables(wrapper: Any, store: Any) -> None:
-        if not (isinstance(wrapper.inner_optimizer, inner_class) and wrapper.built):
+        ours = isinstance(wrapper.inner_optimizer, inner_class)
+        if not (ours and wrapper.built):
             load_all(wrapper, store)
             return
         own = wrapper.variables[: -len(wrapper.inner_optimizer.variables)]

@@ -102,7 +102,7 @@ class Saved:
 
     def rule(self, place: int) -> str:
         """The name of a parameter's rule. Format 1 has the name of its class."""
-        rule = self.parameters[place]["rule"]
+        rule: str = self.parameters[place]["rule"]
         names = {cls.__name__: name for name, cls in Rule._members.items() if self.version == 1}
         return names.get(rule, rule)
 
@@ -146,4 +146,5 @@ def record(entry: Entry, variable: Variable) -> Record:
 
 def checksum(variable: Variable) -> int:
     """Of a weight's values, which tell it from others where the names that Keras gives do not."""
-    return zlib.crc32(np.ascontiguousarray(keras.ops.convert_to_numpy(variable), "float32"))
+    values = np.ascontiguousarray(keras.ops.convert_to_numpy(variable), "float32")
+    return zlib.crc32(values.data)
