@@ -3,9 +3,11 @@
 import keras
 import keras_models as km
 import numpy as np
+import pytest
 import torch
 
 import talweg as tw
+from talweg.torch import _kernels
 
 
 def check_every_rule_follows_numpy_in_fit(folder):
@@ -48,3 +50,27 @@ def check_stateless_apply_writes_to_nothing_that_it_is_given(folder):
     (moved,), _ = optimizer.stateless_apply(state, [torch.ones(3)], [moved])
     assert moved.tolist() == [-1.5] * 3
     km.assert_identical(km.snapshot([weight, *given]), before)
+
+
+def check_the_step_ignores_autocast(folder):
+    grad, results = np.random.default_rng(0).normal(size=(6, 9)).astype("float32"), []
+    for casts in (False, True):
+        weight, optimizer = keras.Variable(torch.zeros(6, 9)), tw.keras.Optimizer(tw.Shampoo())
+        with torch.autocast("cpu", enabled=casts):
+            optimizer.apply([grad], [weight])
+        results.append(weight.numpy())
+    np.testing.assert_array_equal(*results)
+
+
+def check_an_outcome_that_comes_a_step_late_reaches_the_variables(folder):
+    """As on an accelerator, where nothing is read back within a step."""
+    weight = keras.Variable(torch.ones(4, 4))
+    recipe = tw.Recipe(tw.SGD(1.0, 0.5), clip=tw.Clip(2.0))
+    optimizer = tw.keras.Optimizer(recipe, jit_compile=False)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(_kernels, "on_host", lambda device: False)
+        for scale in (1.0, 1.0, np.nan):
+            optimizer.apply([torch.full((4, 4), scale)], [weight])
+            assert optimizer._executor._counter.is_waiting
+    assert optimizer.variables[2].numpy().tolist() == [2]
+    assert (optimizer.stats()["skipped"], weight.numpy()[0, 0]) == (1, -0.25)

@@ -363,7 +363,7 @@ def test_a_pickle_names_public_classes_only():
 
 def test_an_optimiser_and_its_scheduler_pickled_in_format_1_go_on():
     """The fixture has them after four steps, and the weights after four more."""
-    file = Path(__file__).parent / "fixtures/format1_pickle/torch.pickle"
+    file = Path(__file__).parent / "fixtures/pickles/torch_format1.pickle"
     optimizer, scheduler, expected = pickle.loads(file.read_bytes())
     params = [param for group in optimizer.param_groups for param in group["params"]]
     for step in range(4, 8):

@@ -116,13 +116,17 @@ class StatefulOptimizer(keras.optimizers.Optimizer):
         def first_value(shape: Sequence[int], dtype: str) -> Array:
             return keras.ops.cast(_state.first_value(backend.xp, spec, param, view), dtype)
 
-        return self.add_variable(
+        variable = self.add_variable(
             spec.shape,
             first_value,
             "int" if spec.dtype == "int32" else spec.dtype,
             layout=getattr(param, "_layout", None) if spec.axes == "param" else None,
             name=re.sub(r"\W", "_", name, flags=re.ASCII),
         )
+        if spec.dtype == "float64" and isinstance(spec.fill, float) and spec.fill:
+            # On torch, Keras rounds a new variable's value through float32.
+            backend.restore(variable, np.full(spec.shape, spec.fill))
+        return variable
 
     def _built(self) -> Executor:
         if self._executor is None:
