@@ -8,7 +8,6 @@ NAMES = (
     "startup",
     "scaling",
     "matrix",
-    "precision",
     "roots",
     "pruning",
     "distributed",
