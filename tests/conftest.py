@@ -2,7 +2,8 @@ import gc
 import os
 
 # Compiling is most of what JAX and TensorFlow cost here. XLA's own rewrites, which can change the
-# numbers, stay on; only the tuning of its machine code is left out.
+# numbers, stay on; only the tuning of its machine code is left out. A slice of test_grid.py
+# has it on.
 os.environ.setdefault(
     "XLA_FLAGS",
     "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true "

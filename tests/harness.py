@@ -19,6 +19,9 @@ from talweg.recipe.recipe import as_recipe
 PATHS = ("torch-fused", "torch-eager", "jax-jit", "jax-eager", "keras-xla", "keras-eager")
 COMPILED = ("torch-fused", "jax-jit", "keras-xla")
 
+OPTIMISED = {"xla_backend_optimization_level": 3, "xla_llvm_disable_expensive_passes": False}
+"""XLA's own settings, which conftest.py lowers. The path "jax-optimised" has them back."""
+
 # Settings that bring all of a rule's state into play on small tensors within a few steps.
 _BUSY = {
     "lr": 0.01,
@@ -95,7 +98,8 @@ def start(path, recipe, params, dtype="float32"):
 
             stack.enter_context(jax.enable_x64(dtype == "float64"))
         kind = {"numpy": _NumPy, "torch": _Torch, "jax": _Jax, "keras": _Keras}[framework]
-        yield kind(recipe, params, dtype, mode != "eager")
+        options = {"compiler_options": OPTIMISED} if mode == "optimised" else {}
+        yield kind(recipe, params, dtype, mode != "eager", **options)
 
 
 def to_channels_last(name, x):
@@ -161,7 +165,7 @@ class _Torch:
 
 
 class _Jax:
-    def __init__(self, recipe, params, dtype, jit):
+    def __init__(self, recipe, params, dtype, jit, **options):
         import jax
         import optax
 
@@ -173,7 +177,7 @@ class _Jax:
             updates, state = transformation.update(grads, state, values)
             return optax.apply_updates(values, updates), state
 
-        self._step = jax.jit(step) if jit else step
+        self._step = jax.jit(step, **options) if jit else step
 
     def restart(self, params):
         self.values = self._arrays(params)

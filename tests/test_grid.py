@@ -55,6 +55,15 @@ def test_float32_agrees_with_numpy_skips_a_nan_and_resumes_exactly(name, path):
         assert training.stats() == stats
 
 
+@pytest.mark.parametrize("name", ["adamw", "adafactor", "muon", "shampoo", "soap"])
+def test_xla_agrees_with_its_machine_code_optimised(name):
+    """The tensors are long enough for vector instructions, and leave a remainder."""
+    params, grads = problem({"w": (6, 6), "embedding": (37, 19), "b": (133,)}, steps=8)
+    poisoned = grads[0] | {"b": grads[0]["b"] * np.nan}
+    result = run("jax-optimised", recipe(name), params, [*grads[:3], poisoned, *grads[3:]])
+    assert error(result, run("numpy", recipe(name), params, grads, "float64"), params) < 1e-3
+
+
 # Only two sets of gradients occur, since each is compiled anew. The blocks all have one shape.
 _TURNS = (("steady", "odd"), ("steady", "late", "b"))
 _ORDER = (0, 0, 0, 1, 0, 1, 0, 1, 1, 1, 0, 1)
@@ -65,6 +74,7 @@ SOMETIMES = [{key: x[key] for key in _TURNS[i]} for x, i in zip(_FULL, _ORDER, s
 
 
 @every_rule
+@pytest.mark.filterwarnings("ignore:Gradients do not exist")
 @pytest.mark.parametrize("path", ["numpy", *PATHS])
 def test_absent_late_and_alternating_gradients_count_by_parameter(name, path):
     result = run(path, RULES[name], UNEVEN, SOMETIMES, "float64")
@@ -73,6 +83,7 @@ def test_absent_late_and_alternating_gradients_count_by_parameter(name, path):
     assert unmoved == ["absent"]
 
 
+@pytest.mark.filterwarnings("ignore:Gradients do not exist")
 @pytest.mark.parametrize("path", ["numpy", *COMPILED])
 def test_the_rate_follows_the_run_and_the_bias_correction_the_parameter(path):
     """Adam's first update has the size of the rate, whenever it comes."""

@@ -21,7 +21,7 @@ Share = Callable[[Refresh], Refresh]
 """Divides a refresh among devices."""
 
 # The weights in a chunk. An accelerator needs larger batches to be kept busy.
-_ON_CPU, _ON_ACCELERATOR = 5 * 2**19, 2**26
+_ON_CPU, _ON_ACCELERATOR = 2**21, 2**26
 # Each chunk is compiled anew, so the chunks of a large model grow rather than multiply.
 _CHUNKS_OF_A_LARGE_MODEL = 16
 

@@ -230,6 +230,10 @@ class Ops:
         """Run one branch only. Both return the same structure, shapes and types."""
         return then() if condition else otherwise()
 
+    def call(self, function: Callable[..., T], *arrays: Array) -> T:
+        """`function(self, *arrays)`. A framework that traces may do so once for each shape."""
+        return function(self, *arrays)
+
     def by_block(self, function: Callable[[Any], T], blocks: Any) -> T:
         """`function(blocks)`, for a function that treats each index of the first axis by itself.
 

@@ -86,6 +86,9 @@ class JaxOps(Ops):
         axes = _outputs_varying(first) | _outputs_varying(second)
         return jax.lax.cond(condition, lambda: vary(first(), axes), lambda: vary(second(), axes))
 
+    def call(self, function: Callable[..., T], *arrays: Array) -> T:
+        return jax.jit(function, static_argnums=0)(self, *arrays)
+
     def by_block(self, function: Callable[[Any], T], blocks: Any) -> T:
         """On a CPU, the blocks go one at a time.
 

@@ -55,13 +55,15 @@ class SOAP(Kronecker):
         statistics = {side: xp.mirror(state[side]) for side in _SIDES}
 
         def find() -> tuple[State, Array]:
-            (left, left_ok), (right, right_ok) = (find_basis(xp, a) for a in statistics.values())
+            (left, left_ok), (right, right_ok) = (
+                xp.call(find_basis, a) for a in statistics.values()
+            )
             new = {"left_basis": left, "right_basis": right, "m": state["m"], "v": state["v"]}
             return new, ~(left_ok & right_ok)
 
         def improve() -> tuple[State, Array]:
             (left, rows, left_ok), (right, columns, right_ok) = (
-                improve_basis(xp, a, state[f"{side}_basis"]) for side, a in statistics.items()
+                xp.call(improve_basis, a, state[f"{side}_basis"]) for side, a in statistics.items()
             )
             new = {"left_basis": left, "right_basis": right}
             new["m"] = _rotate(xp, _rotate_back(xp, state["m"], state), new)
