@@ -135,7 +135,7 @@ def test_state_that_does_not_fit_is_refused_whole():
     pruner.step()
     before, good = pruner.stats(), tw.torch.Pruner(network(), PRUNE).state_dict()
     for change, message in [
-        ({"version": 2}, "format version 2"),
+        ({"version": 3}, "format version 3"),
         ({"masks": {"conv.weight": good["masks"]["conv.weight"]}}, "mix.weight"),
         ({"masks": good["masks"] | {"mix.weight": torch.ones(8, 6) > 0}}, r"mix.weight.*\(8, 6\)"),
         ({"masks": good["masks"] | {"out.weight": torch.ones(2, 6) > 0}}, "out.weight"),

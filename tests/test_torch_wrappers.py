@@ -179,6 +179,16 @@ def test_a_recipe_that_spans_the_groups_refuses_one_that_returns(recipe, part):
     assert_identical(params[2].detach(), before)
 
 
+def test_putting_a_groups_old_settings_back_does_not_rewind_the_schedule():
+    optimizer = Optimizer(params := leaves((3,)), tw.Recipe(tw.SGD(), tw.schedules.Warmup(9)))
+    old = dict(optimizer.param_groups[0])
+    set_grads(params, 0)
+    for _ in range(3):
+        optimizer.step()
+        optimizer.param_groups[0].update(old)
+    assert optimizer.stats()["step"] == 3
+
+
 @pytest.mark.parametrize(
     ("recipe", "need"),
     [

@@ -112,6 +112,13 @@ def check(saved: Saved, entries: Mapping[int, Entry], sources: Sequence[Mapping[
             raise validation.misfit(entry.name, difference)
 
 
+def place_others(table: Table, entry: Entry, param: Tensor) -> None:
+    """Tensors that others keep in the state follow their parameter, as in torch's optimisers."""
+    for key in table.keys() - {"step", *entry.state}:
+        if isinstance(x := table[key], Tensor):
+            table[key] = x.to(param.device, param.dtype if x.is_floating_point() else x.dtype)
+
+
 def _differences(
     entry: Entry, table: Table, was: Any, source: Mapping[str, Any] | None, names: set[str]
 ) -> Iterator[str]:

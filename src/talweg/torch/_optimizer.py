@@ -195,7 +195,10 @@ class Optimizer(torch.optim.Optimizer):
         rules = GroupRules(self.recipe, saved.base_lr)
         rules.read(saved.groups)
         sources = [group for group in state_dict["param_groups"] for _ in group["params"]]
-        _checkpoint.check(saved, training.entries(rules, saved.tables), sources)
+        entries = training.entries(rules, saved.tables)
+        _checkpoint.check(saved, entries, sources)
+        for position, entry in entries.items():
+            _checkpoint.place_others(saved.tables[position], entry, training.table.params[position])
 
         for group, new in zip(self.param_groups, saved.groups, strict=True):
             group.update({k: x if k == "params" else copy.deepcopy(x) for k, x in new.items()})
@@ -207,7 +210,7 @@ class Optimizer(torch.optim.Optimizer):
         others = {key: x for key, x in state_dict["state"].items() if key not in positions}
         borrowed = self._replace_state(saved.tables, others)
         if not waits:
-            training.rebuild(self.state, borrowed)
+            training.rebuild(self.param_groups, self.state, borrowed)
         for after in self._after_load.values():
             after(self)
 

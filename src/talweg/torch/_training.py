@@ -26,6 +26,7 @@ from talweg.torch._step.batching import Compilation
 from talweg.torch._step.executor import Executor
 from talweg.torch._step.state import Table, check_table, slots_in
 from talweg.torch._step.step_counter import StepCounter
+from talweg.torch._step.tensors import is_allocated
 
 States: TypeAlias = MutableMapping[Any, Any]
 
@@ -63,13 +64,6 @@ class Training:
             self.table = self.table.updated(groups, self.added)
             self._forget_departed(state)
             self.added, self._regrouped, self._structures = {}, self._stamp is not None, None
-        if (
-            self._stamp is not None
-            and not self._regrouped
-            and (others := self._other_stamps(groups))
-        ):
-            self.counter.move_to(max(others))  # a wrapper has loaded these groups
-            self.stamp(groups)
 
     def executor(self, groups: Sequence[Group], state: States) -> Executor:
         self.read(groups, state)
@@ -82,7 +76,7 @@ class Training:
             or not self._is_shown_in(executor, state)
         ):
             del executor  # or its state would stay in memory beside the new one's
-            return self.rebuild(state)
+            return self.rebuild(groups, state)
         return executor
 
     def may_yet_be_sharded(self) -> bool:
@@ -98,7 +92,9 @@ class Training:
         )
         return {position: self.table.entry(position, rules) for position in trained}
 
-    def rebuild(self, state: States, borrowed: Container[int] = ()) -> Executor:
+    def rebuild(
+        self, groups: Sequence[Group], state: States, borrowed: Container[int] = ()
+    ) -> Executor:
         """A new executor, which takes over what is in `state` and completes it."""
         self.counter.settle()
         everyone = self.table.params
@@ -127,8 +123,7 @@ class Training:
         self._on_meta = [param for param in params if param.is_meta]
         self._executor, self._structures = executor, self.rules.structures
         self.positions, self._seen = list(entries), _contents(state)
-        if not self.counter.step:  # a wrapper may have loaded the state without the counters
-            self.counter.move_to(int(executor.state.counts.max(initial=0)))
+        self._follow_loaded_step(groups, executor)
         return executor
 
     def release(self) -> None:
@@ -156,6 +151,14 @@ class Training:
             self._stamp = step = self.counter.step
             for group in groups:
                 group[STEP] = step
+
+    def _follow_loaded_step(self, groups: Sequence[Group], executor: Executor) -> None:
+        """A wrapper may have loaded the state and the groups, without the run's counters."""
+        stamps = set() if self._regrouped else self._other_stamps(groups)
+        if stamps or not self.counter.step:
+            self.counter.move_to(max(stamps or executor.state.counts.tolist(), default=0))
+            if not self._regrouped:
+                self.stamp(groups)
 
     def _forget_departed(self, state: States) -> None:
         """Free the unused state of tensors that have left, and remember those that may return."""
@@ -215,7 +218,7 @@ class Training:
 
 def _is_unused(table: Table) -> bool:
     arrays = (x for key, x in table.items() if key != "mask")
-    return all(type(x) is Tensor and (x.is_meta or not x.any()) for x in arrays)
+    return all(type(x) is Tensor and is_allocated(x) and (x.is_meta or not x.any()) for x in arrays)
 
 
 def _contents(state: States) -> list[Any]:
