@@ -89,6 +89,11 @@ class View:
             for rows, columns in self._regions
         )
 
+    @cached_property
+    def is_plain_reshape(self) -> bool:
+        """Whether its only stack is the parameter, with the elements in their own order."""
+        return self.stacks == (self.dims,) and self.order == tuple(range(len(self.shape)))
+
     def arrange(self, xp: Ops, x: Array) -> Array:
         """The parameter as one array of shape `dims`."""
         return xp.reshape(xp.permute(x, self.order), self.dims)

@@ -32,8 +32,11 @@ class Blocks(NamedTuple):
 
     def read(self, x: Tensor) -> Tensor:
         """Their values in a tensor of the parameter's shape. It may be a view of that."""
-        grid = self.view.grid(xp, self.view.arrange(xp, x), self.stack)
-        return grid[self._index(grid)].reshape(-1, *self.view.stacks[self.stack][1:])
+        view = self.view
+        if view.is_plain_reshape and self.length == view.dims[0]:  # the usual case, in one call
+            return x.reshape(view.dims)
+        grid = view.grid(xp, view.arrange(xp, x), self.stack)
+        return grid[self._index(grid)].reshape(-1, *view.stacks[self.stack][1:])
 
     def write(self, x: Tensor, values: Tensor) -> None:
         """The inverse of `read`."""
