@@ -2,6 +2,7 @@
 
 import math
 import pickle
+import weakref
 from dataclasses import dataclass, replace
 
 import pytest
@@ -14,7 +15,7 @@ import talweg as tw
 from talweg.engine import memory
 from talweg.rules import Scalars, Slot
 from talweg.torch._kernels import threads
-from talweg.torch._step import workspace
+from talweg.torch._step import tensors, workspace
 
 Optimizer = tw.torch.Optimizer
 both_paths = pytest.mark.parametrize("fused", [True, False])
@@ -136,9 +137,11 @@ def test_small_buckets_change_no_number(name, fused, request):
 
 
 class Allocations(TorchDispatchMode):
-    """Notes the largest storage that an operation makes."""
+    """Notes the peak of the bytes that operations have made and that are still held."""
 
-    largest = 0
+    def __init__(self):
+        super().__init__()
+        self.peak, self._live = 0, weakref.WeakSet()
 
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
         result = function(*args, **kwargs or {})
@@ -147,13 +150,16 @@ class Allocations(TorchDispatchMode):
             and not function._schema.is_mutable
             and not function.is_view
         ):
-            self.largest = max(self.largest, result.untyped_storage().nbytes())
+            self._live.add(result.untyped_storage())
+            self.peak = max(self.peak, sum(storage.nbytes() for storage in self._live))
         return result
 
 
 @pytest.mark.parametrize("name", ["shampoo", "soap", "muon"])
-def test_no_temporary_grows_with_the_depth_and_explain_counts_the_workspace(name, tiny_buckets):
-    def largest(layers):
+def test_the_temporaries_do_not_grow_with_the_depth_and_explain_counts_the_workspace(
+    name, tiny_buckets
+):
+    def measure(layers):
         params = leaves(*[(12, 12)] * layers)
         optimizer = Optimizer(params, RULES[name])
         set_grads(params, 0)
@@ -161,9 +167,10 @@ def test_no_temporary_grows_with_the_depth_and_explain_counts_the_workspace(name
             for _ in range(3):
                 optimizer.step()
         assert "workspace" in optimizer.explain()
-        return seen.largest, optimizer.explain().workspace_bytes
+        return seen.peak, optimizer.explain().workspace_bytes
 
-    assert largest(8) == largest(24) == (3 * 4200, 3 * 4200)
+    assert measure(8) == measure(24)
+    assert 4200 < measure(8)[0] <= 1.5 * measure(8)[1]
 
 
 def no_memory(*_):
@@ -209,6 +216,30 @@ def test_a_late_failure_says_so_and_blocks_all_until_state_is_loaded(tiny_bucket
     optimizer.load_state_dict(state)
     optimizer.step(), reference.step()
     assert_identical(snapshot(optimizer), snapshot(reference))
+
+
+@pytest.mark.parametrize("victim", ["param", "m"])
+def test_a_storage_that_comes_back_smaller_at_its_old_address_is_refused(victim, monkeypatch):
+    (param,) = params = leaves((64,))
+    optimizer = Optimizer(params, tw.AdamW())
+    set_grads(params, 0)
+    monkeypatch.setattr(
+        tensors, "addresses", lambda xs: [known.setdefault(id(x), x.data_ptr()) for x in xs]
+    )
+    known = {}
+    optimizer.step()
+    optimizer.state[param].get(victim, param).untyped_storage().resize_(4 * 63)
+    with pytest.raises(ValueError, match="has been freed"):
+        optimizer.step()
+
+
+def test_a_gradient_that_is_only_marked_as_negated_has_that_sign():
+    weight = torch.zeros(1, requires_grad=True)
+    optimizer = Optimizer([weight], tw.SGD(1.0))
+    for grad in (torch.ones(1), torch.tensor([3j]).conj().imag):
+        weight.grad = grad
+        optimizer.step()
+    assert weight.item() == 2.0
 
 
 @pytest.mark.parametrize("offset", [0, 8])

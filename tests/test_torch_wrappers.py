@@ -7,6 +7,7 @@ import pickletools
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from harness import RULES
@@ -89,6 +90,19 @@ def write_torchs_moments(optimizer, params):
     optimizer.state[params[1]]["exp_avg_sq"] = torch.full_like(params[1], 9.0)
 
 
+def set_whole_numbers(optimizer, params):
+    optimizer.param_groups[1].update(weight_decay=0, lr=1)
+
+
+def change_a_default_and_add_a_group(optimizer, params):
+    optimizer.defaults["lr"] = 0.2
+    optimizer.add_param_group({"params": optimizer.param_groups[0]["params"].pop()})
+
+
+def stash_the_last_state(optimizer, params):
+    optimizer.state["old"] = optimizer.state.pop(params[3])
+
+
 def keep_other_things_in_the_state(optimizer, params):
     optimizer.state[params[0]]["slow"], optimizer.state["calls"] = params[0].detach().clone(), 3
 
@@ -109,6 +123,9 @@ def keep_other_things_in_the_state(optimizer, params):
         swap_two_states,
         write_torchs_moments,
         keep_other_things_in_the_state,
+        set_whole_numbers,
+        change_a_default_and_add_a_group,
+        stash_the_last_state,
     ],
 )
 def test_a_change_between_steps_acts_as_on_torchs_adamw_and_is_saved(change):
@@ -131,6 +148,40 @@ def test_a_change_between_steps_acts_as_on_torchs_adamw_and_is_saved(change):
 
     ours = run(lambda groups: Optimizer(groups, tw.AdamW()))
     torch.testing.assert_close(ours, run(theirs), rtol=1e-12, atol=0)
+
+
+def test_the_dict_that_made_a_group_still_steers_it_and_can_serve_another_optimiser():
+    given = {"params": leaves((3,))}
+    first, second = Optimizer([given], tw.SGD(0.5)), Optimizer([given], tw.SGD(0.25))
+    assert (first.param_groups[0]["lr"], second.param_groups[0]["lr"]) == (0.5, 0.25)
+    given["lr"] = 2.0
+    set_grads(given["params"], 0)
+    first.step()
+    assert first.stats()["lr"] == 2.0
+
+
+def test_saved_numbers_come_back_whatever_their_type():
+    first, second = (Optimizer(leaves((3,)), tw.AdamW()) for _ in range(2))
+    first.param_groups[0].update(weight_decay=0, lr=np.float32(0.5))
+    second.param_groups[0]["lr"] = 0
+    second.load_state_dict(first.state_dict())
+    assert [second.param_groups[0][key] for key in ("weight_decay", "lr")] == [0, 0.5]
+
+
+def test_one_parameters_count_does_not_move_the_schedule():
+    optimizer = Optimizer(params := leaves((3,)), tw.Recipe(tw.AdamW(), tw.schedules.Cosine(9)))
+    optimizer.state[params[0]]["step"] = torch.tensor(1000.0)
+    assert optimizer.stats()["step"] == 0
+
+
+def test_parameters_that_take_turns_in_a_group_are_refused_under_a_clip():
+    optimizer = Optimizer(params := leaves((3,), (3,)), tw.Recipe(tw.SGD(), clip=tw.Clip()))
+    set_grads(params, 0)
+    optimizer.param_groups[0]["params"] = params[:1]
+    optimizer.step()
+    optimizer.param_groups[0]["params"] = params[1:]
+    with pytest.raises(ValueError, match="back after missing a step"):
+        optimizer.step()
 
 
 def one_group_at_a_time(optimizer, steps):

@@ -2,6 +2,7 @@
 
 import copy
 import datetime
+import importlib.util
 import os
 import pickle
 import sys
@@ -337,13 +338,25 @@ def check_no_state_is_made_before_sharding():
     """Accelerate saves and loads the optimiser, shards the model, and swaps the parameters."""
     model, recipe = network(), full_recipe(RULES["muon"])
     optimizer = Optimizer(model, recipe)
-    optimizer.load_state_dict(optimizer.state_dict())
-    assert not optimizer.state
+    if importlib.util.find_spec("accelerate"):
+        import accelerate
+
+        accelerate.Accelerator(cpu=True)
+        accelerate.optimizer.AcceleratedOptimizer(optimizer)
+    assert {key for table in optimizer.state.values() for key in table} == {"step"}
     optimizer.param_groups[0]["params"][:] = fsdp(model).parameters()
     step = train_step(loss_fn, model, optimizer)
     for index in range(3):
         step(share(batch(index)))
     torch.testing.assert_close(weights(model), alone(recipe, 3)[0], rtol=0, atol=1e-8)
+
+
+def check_saving_before_the_first_step_takes_no_step():
+    model = network()
+    optimizer = Optimizer(model, replace(full_recipe(RULES["soap"]), prune=tw.Prune(0.5)))
+    assert "m_0" in get_state_dict(model, optimizer)[1]["state"]["0.weight"]
+    assert optimizer.stats()["step"] == 0
+    assert_identical(weights(model), weights(network()))
 
 
 def checkpointed(wrap, name, folder, steps, load):
@@ -414,6 +427,7 @@ def pair(folder):
     check_small_rounds_change_nothing()
     check_copies_under_ddp()
     check_zero_redundancy_resumes_the_schedule()
+    check_saving_before_the_first_step_takes_no_step()
     check_no_state_is_made_before_sharding()
 
 

@@ -1,7 +1,7 @@
 """The schema of an optimiser's state, which is the same in every framework.
 
 Each parameter has a count of its own updates, and the arrays that `parameter_state` lists. The run
-has those of `run_state`. Allocation, validation, memory and sharding all read these two.
+has those of `run_state`. Allocation, validation, memory and sharding read this schema.
 """
 
 import math

@@ -42,8 +42,11 @@ def take_over(state: dict[str, Any], rule: Rule, name: str) -> None:
             state[_SLOTS[key]] = state.pop(key)
 
 
-def check_group(group: Mapping[str, Any]) -> None:
-    """Raise if a group asks for one of torch's variants."""
+def check_group(group: Mapping[str, Any], rule: Rule | None = None) -> None:
+    """Raise if a group asks for one of torch's variants that is not this rule."""
+    key = "decoupled_weight_decay"
+    if key in group and isinstance(rule, Adam) and group[key] != rule.decoupled:
+        raise ValueError(f"a parameter group has {key}={group[key]}; choose Adam or AdamW instead")
     for key in _REFUSED:
         if group.get(key):
             raise ValueError(f"a parameter group has {key}=True, which talweg does not offer")

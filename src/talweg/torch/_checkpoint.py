@@ -6,6 +6,7 @@ JSON under "talweg" in each group.
 
 import json
 from collections.abc import Iterator, Mapping, Sequence
+from numbers import Real
 from typing import Any, NamedTuple
 
 import torch
@@ -21,7 +22,7 @@ from talweg.schedules import Schedule
 from talweg.torch._groups import SCHEDULES, STEP, Group, GroupRules
 from talweg.torch._step import tensors
 from talweg.torch._step.executor import Executor
-from talweg.torch._step.state import Table
+from talweg.torch._step.state import ParameterState
 from talweg.torch._training import Training
 
 _VERSION, _RECORD = "format_version", "talweg"
@@ -33,7 +34,7 @@ class Saved(NamedTuple):
     """A state dict, taken apart. `described` is None for another library's optimiser."""
 
     groups: list[Group]
-    tables: list[Table]
+    tables: list[ParameterState]
     counters: Counters
     base_lr: float
     described: list[Any] | None
@@ -112,7 +113,7 @@ def check(saved: Saved, entries: Mapping[int, Entry], sources: Sequence[Mapping[
             raise validation.misfit(entry.name, difference)
 
 
-def place_others(table: Table, entry: Entry, param: Tensor) -> None:
+def place_others(table: ParameterState, entry: Entry, param: Tensor) -> None:
     """Tensors that others keep in the state follow their parameter, as in torch's optimisers."""
     for key in table.keys() - {"step", *entry.state}:
         if isinstance(x := table[key], Tensor):
@@ -120,7 +121,7 @@ def place_others(table: Table, entry: Entry, param: Tensor) -> None:
 
 
 def _differences(
-    entry: Entry, table: Table, was: Any, source: Mapping[str, Any] | None, names: set[str]
+    entry: Entry, table: ParameterState, was: Any, source: Mapping[str, Any] | None, names: set[str]
 ) -> Iterator[str]:
     """Keys that others kept in the state are passed over. Format 1 had none."""
     if source is not None:
@@ -164,7 +165,7 @@ def _merge(group: Group, saved: Mapping[str, Any], rule: Rule, lr_is_factor: boo
     """The saved numbers come back, and so do schedulers' notes; the rule's form is ours."""
     merged = dict(group)
     for key, value in saved.items():
-        ours = key in vars(rule) and not _are_numbers(group.get(key), value)
+        ours = key in vars(rule) and not (key in group and _is_number_for(rule, key, value))
         if key not in _PLACES and not ours:
             merged[key] = value
     if lr_is_factor != isinstance(rule.lr, Schedule):
@@ -172,13 +173,15 @@ def _merge(group: Group, saved: Mapping[str, Any], rule: Rule, lr_is_factor: boo
     return merged
 
 
-def _are_numbers(*values: Any) -> bool:
-    return all(isinstance(value, float | tuple | list | Tensor) for value in values)
+def _is_number_for(rule: Rule, key: str, value: Any) -> bool:
+    """Whole numbers, such as a block size, shape the state and are no such setting."""
+    takes_numbers = key == "lr" or isinstance(getattr(rule, key), float | tuple)
+    return takes_numbers and isinstance(value, Real | tuple | list | Tensor)
 
 
 def _from_foreign(
     saved: Sequence[Mapping[str, Any]],
-    tables: Sequence[Table],
+    tables: Sequence[ParameterState],
     groups: Sequence[Group],
     rules: GroupRules,
 ) -> Saved:

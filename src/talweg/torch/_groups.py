@@ -2,8 +2,9 @@
 
 import difflib
 import math
+import operator
 import warnings
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, TypeAlias
 
@@ -53,7 +54,7 @@ class GroupRules:
                 warnings.warn(
                     f"{key!r} in a group is ignored; did you mean {near[0]!r}?", stacklevel=4
                 )
-        foreign.check_group(given)
+        foreign.check_group(given, main)
         rule = replace(main, **{key: given[key] for key in known if key in given})
         group = {k: x for k, x in given.items() if k not in (*known, STEP, SCHEDULES)}
         return group | plain_settings(rule) | own_schedules(rule, main)
@@ -62,7 +63,7 @@ class GroupRules:
         """Take in what the groups say now."""
         rates, settings = [], []
         for group in groups:
-            foreign.check_group(group)
+            foreign.check_group(group, self.recipe.rule)
             rates.append(_rate(group["lr"]))
             values = [_value(group.get(key, _ABSENT)) for key in self._keys]
             settings.append([*values, *group.get(SCHEDULES, {}).items()])
@@ -90,6 +91,25 @@ class GroupRules:
     def _rule(self, settings: Sequence[Any]) -> Rule:
         plain = {k: x for k, x in zip(self._keys, settings, strict=False) if x is not _ABSENT}
         return replace(self.recipe.rule, **dict(settings[len(self._keys) :]) | plain)
+
+
+class GivenGroup:
+    """The dict that a group was made from, which its owner may go on changing.
+
+    torch keeps that very dict as the group. Ours is a copy, so that one dict can serve several
+    optimisers, and is given each setting that is written to the original.
+    """
+
+    def __init__(self, given: Mapping[str, Any], group: Group, keys: Iterable[str]) -> None:
+        self._given, self._group, self._keys = given, group, list(keys)
+        self._seen = list(map(given.get, self._keys))
+
+    def pass_on_changes(self) -> None:
+        now = list(map(self._given.get, self._keys))
+        if not all(map(operator.is_, now, self._seen)):
+            rows = zip(self._keys, now, self._seen, strict=True)
+            self._group |= {key: x for key, x, was in rows if x is not was and key in self._given}
+            self._seen = now
 
 
 def plain_settings(rule: Rule) -> dict[str, Any]:

@@ -5,7 +5,6 @@ still scaled, and finds `grad_scale` and `found_inf` among its attributes. Where
 ignored, the scaler unscales and decides by itself, which gives the same numbers after a wait.
 """
 
-import inspect
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,7 +13,7 @@ import torch
 from torch import Tensor
 
 from talweg.ops.torch import xp
-from talweg.torch import _internals
+from talweg.torch import _internals, _modes
 from talweg.torch._distributed import shards
 
 # Lightning refuses to clip for an optimiser that takes the scale, and Accelerate would no longer
@@ -30,14 +29,10 @@ def can_take_the_scale(optimizer: torch.optim.Optimizer) -> bool:
     """
     if _internals.has_hooks(optimizer) or any(x.dtype == torch.float16 for x in _grads(optimizer)):
         return False
-    frame = inspect.currentframe()
-    for _ in range(4):  # this function, the property, whoever reads it, and their caller
-        if frame is None:
-            break
-        package = frame.f_globals.get("__name__", "").partition(".")[0]
-        if package in _RELY_ON_THE_SCALER or frame.f_code.co_name.startswith("__getattr"):
+    # This function, the property, whoever reads it, and their caller.
+    for package, function in _modes.callers(4):
+        if package in _RELY_ON_THE_SCALER or function.startswith("__getattr"):
             return False
-        frame = frame.f_back
     return True
 
 

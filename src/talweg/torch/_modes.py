@@ -1,6 +1,7 @@
-"""The modes that a caller may have put torch in, and in which a step must not run."""
+"""The circumstances of a call: the modes that torch has been put in, and who is calling."""
 
-from collections.abc import Iterable
+import inspect
+from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from typing import Any
 
@@ -15,6 +16,14 @@ def refuse_graph_capture() -> None:
             "step's rate and count. Capture the forward and backward passes, and step after "
             "each replay"
         )
+
+
+def callers(depth: int) -> Iterator[tuple[str, str]]:
+    """The package and the function of the nearest frames, from that of whoever asks outwards."""
+    frame = inspect.currentframe()
+    for _ in range(depth):
+        if (frame := frame and frame.f_back) is not None:
+            yield frame.f_globals.get("__name__", "").partition(".")[0], frame.f_code.co_name
 
 
 def without_autocast(device_types: Iterable[str]) -> AbstractContextManager[Any]:

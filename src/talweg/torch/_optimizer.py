@@ -19,7 +19,7 @@ from talweg.recipe.recipe import as_recipe
 from talweg.rules import Rule
 from talweg.torch import _checkpoint, _internals, _loss_scaling, _modes, _parameters, _pickling
 from talweg.torch._distributed.collectives import find_ddp, world_size
-from talweg.torch._groups import GroupRules
+from talweg.torch._groups import GivenGroup, GroupRules
 from talweg.torch._step import tensors
 from talweg.torch._step.executor import Executor
 from talweg.torch._step.step_counter import StepCounter
@@ -154,26 +154,32 @@ class Optimizer(torch.optim.Optimizer):
         ties: dict[Tensor, Parameter] = {}
         if not isinstance(group["params"], Tensor | set):
             group["params"], ties = _without_ties(list(group["params"]))
+        changed = {k: x for k, x in self.defaults.items() if x != training.rules.defaults.get(k, x)}
+        group |= {k: x for k, x in changed.items() if k in group and k not in param_group}
         unset = self.defaults.keys() & vars(self.recipe.rule).keys() - group.keys()
         super().add_param_group(group)
         for key in unset:
             group.pop(key)  # a default in place of this group's schedule
         training.added = dict.fromkeys(group["params"]) | ties | training.added
-        table = training.table
+        table = training.parameters
         try:
             if table.described:  # otherwise more groups may follow, from the constructor
                 self._executor_if_sure()
         except Exception:
             self.param_groups.pop()
-            training.table, training.added = table, {}
+            training.parameters, training.added = table, {}
             raise
+        training.given.append(GivenGroup(param_group, group, vars(self.recipe.rule)))
 
     def state_dict(self) -> dict[str, Any]:
         """The whole state. Where it is divided among ranks, all of them must call this."""
         self._training.counter.check_whole()
-        executor = self._executor_if_sure()
+        # Accelerate saves and loads the optimiser before it shards the model. Any other caller may
+        # want a template to load into, which needs every array.
+        prepared = "accelerate" in dict(_modes.callers(2))
+        executor = self._executor_if_sure() if prepared else self._executor()
         self._training.counter.settle()
-        present, state = set(self._training.table.params), self.state
+        present, state = set(self._training.parameters.params), self.state
         # torch would fail on the state of a parameter that has left the groups.
         self.state = {k: x for k, x in state.items() if k in present or not isinstance(k, Tensor)}  # type: ignore[assignment]
         try:
@@ -198,18 +204,19 @@ class Optimizer(torch.optim.Optimizer):
         entries = training.entries(rules, saved.tables)
         _checkpoint.check(saved, entries, sources)
         for position, entry in entries.items():
-            _checkpoint.place_others(saved.tables[position], entry, training.table.params[position])
+            _checkpoint.place_others(
+                saved.tables[position], entry, training.parameters.params[position]
+            )
 
         for group, new in zip(self.param_groups, saved.groups, strict=True):
             group.update({k: x if k == "params" else copy.deepcopy(x) for k, x in new.items()})
         training.rules, training.counter = rules, StepCounter(saved.counters, self.recipe.guarded)
         training.stamp(self.param_groups)
-        waits = training.may_yet_be_sharded() and not any(saved.tables)
         training.release()
         positions = {key for group in state_dict["param_groups"] for key in group["params"]}
         others = {key: x for key, x in state_dict["state"].items() if key not in positions}
         borrowed = self._replace_state(saved.tables, others)
-        if not waits:
+        if not training.waits_for_sharding(self.state):
             training.rebuild(self.param_groups, self.state, borrowed)
         for after in self._after_load.values():
             after(self)
@@ -219,7 +226,7 @@ class Optimizer(torch.optim.Optimizer):
 
         A tensor that is ours already, as when Accelerate saves and loads at once, stays.
         """
-        borrowed, params = set(), self._training.table.params
+        borrowed, params = set(), self._training.parameters.params
         for param, table in zip(params, tables, strict=True):
             for key, x in table.items():
                 live = self.state.get(param, {}).get(key)
@@ -279,12 +286,8 @@ class Optimizer(torch.optim.Optimizer):
 
     def _executor_if_sure(self) -> Executor | None:
         """None, with the parameters checked but no state made, if they may yet be sharded."""
-        training = self._training
-        training.read(self.param_groups, self.state)
-        if any(self.state.values()) or not training.may_yet_be_sharded():
-            return self._executor()
-        training.entries(training.rules, [{} for _ in training.table.params])
-        return None
+        self._training.read(self.param_groups, self.state)
+        return None if self._training.waits_for_sharding(self.state) else self._executor()
 
     def _pruned(self) -> dict[str, tuple[Tensor, Tensor]]:
         """Each pruned weight and its mask, by name."""

@@ -59,9 +59,13 @@ class ParameterTable:
         new._sizes, present = [len(members) for _, members in new._groups], set(new.params)
         if len(present) < len(new.params):
             raise ValueError("a parameter is in the optimiser's groups more than once")
+        named = new._given_names()
         for old, param in self._replacements(new):
             is_new = param not in self.places and param not in added
-            if is_new and old not in present and old.ndim == param.ndim:
+            if not is_new or old in present or old.ndim != param.ndim:
+                continue
+            inherited = self.described[self.places[old]].names
+            if named.get(param, inherited[0]) in inherited:  # a name of its own comes first
                 new.places[param] = self.places[old]
         strangers = [
             param for param in new.params if param not in new.places and param not in added
@@ -95,16 +99,22 @@ class ParameterTable:
             if len(before.get(id(group), ())) == len(members):
                 yield from zip(before.get(id(group), ()), members, strict=True)
 
+    def _given_names(self) -> dict[Tensor, str]:
+        """The names in the groups, where there is still one for each member."""
+        found: dict[Tensor, str] = {}
+        for group, members in self._groups:
+            if len(names := group.get("param_names", ())) == len(members):
+                found.update(zip(members, map(_parameters.without_wrappers, names), strict=True))
+        return found
+
     def _describe_newcomers(self, added: Mapping[Tensor, Parameter | None]) -> None:
         """Two models' parameters may have one name. The later then goes by its place too."""
         taken = {parameter.name for parameter in self.described}
-        for group, members in self._groups:
-            names = group.get("param_names", ())
-            for position, param in enumerate(members):
-                if param in self.places:
-                    continue
+        named = self._given_names()
+        for param in self.params:
+            if param not in self.places:
                 place = self.places[param] = len(self.described)
-                name = names[position] if len(names) == len(members) else _parameters.unnamed(place)
+                name = named.get(param) or _parameters.unnamed(place)
                 parameter = added.get(param) or _parameters.of_named([(name, param)])[param]
                 if parameter.name in taken:
                     unique = f"{parameter.name}#{place}"

@@ -46,8 +46,12 @@ def of_named(pairs: Iterable[tuple[str, Tensor]]) -> dict[Tensor, Parameter]:
     for name, tensor in pairs:
         if not isinstance(tensor, Tensor):
             raise TypeError(f"only tensors can be optimised, but {name} is {type(tensor).__name__}")
-        names.setdefault(tensor, []).append(_WRAPPERS.sub("", name))
+        names.setdefault(tensor, []).append(without_wrappers(name))
     return {tensor: _describe(aliases, tensor) for tensor, aliases in names.items()}
+
+
+def without_wrappers(name: str) -> str:
+    return _WRAPPERS.sub("", name)
 
 
 def unnamed(position: int) -> str:

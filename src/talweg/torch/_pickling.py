@@ -29,8 +29,8 @@ def to_record(training: Training) -> dict[str, Any]:
         "fused": training.compilation.fused,
         "base_lr": training.rules.base_lr,
         "counters": training.counter.settle()._asdict(),
-        "parameters": list(map(astuple, training.table.described)),
-        "places": list(training.table.places.items()),
+        "parameters": list(map(astuple, training.parameters.described)),
+        "places": list(training.parameters.places.items()),
         "owners": training.owners,
         "ranks": group and _ranks(group),
     }
@@ -51,7 +51,9 @@ def from_record(record: dict[str, Any], process_group: Any = None) -> Training:
     described = [
         Parameter(names, Layout(*layout), *rest) for names, layout, *rest in record["parameters"]
     ]
-    training.table = ParameterTable(recipe, training.layouts, described, dict(record["places"]))
+    training.parameters = ParameterTable(
+        recipe, training.layouts, described, dict(record["places"])
+    )
     return training
 
 

@@ -20,11 +20,11 @@ from talweg.recipe import Recipe, foreign
 from talweg.schedules import Schedule
 from talweg.torch._distributed import shards
 from talweg.torch._distributed.collectives import Collectives, is_distributed
-from talweg.torch._groups import STEP, Group, GroupRules
+from talweg.torch._groups import STEP, GivenGroup, Group, GroupRules
 from talweg.torch._parameter_table import ParameterTable
 from talweg.torch._step.batching import Compilation
 from talweg.torch._step.executor import Executor
-from talweg.torch._step.state import Table, check_table, slots_in
+from talweg.torch._step.state import ParameterState, check_table, slots_in
 from talweg.torch._step.step_counter import StepCounter
 from talweg.torch._step.tensors import is_allocated
 
@@ -38,13 +38,14 @@ class Training:
         self, recipe: Recipe, layouts: Mapping[str, str], fused: bool, process_group: Any
     ) -> None:
         self.recipe, self.layouts, self.process_group = recipe, dict(layouts), process_group
-        self.rules, self.table = GroupRules(recipe), ParameterTable(recipe, self.layouts)
+        self.rules, self.parameters = GroupRules(recipe), ParameterTable(recipe, self.layouts)
         first = Counters(lr=float(recipe.rate(host, recipe.rule, 0)))
         self.counter, self.compilation = StepCounter(first, recipe.guarded), Compilation(fused)
         self.owners: dict[str, int] = {}
         """By name, the rank that holds each state that is divided."""
         self.added: dict[Tensor, Parameter | None] = {}
         """The tensors that have been added since the last look, and what is known of them."""
+        self.given: list[GivenGroup] = []
         self.positions: list[int] = []
         """Where each of the executor's parameters is among those of all groups."""
         self._executor: Executor | None = None
@@ -53,15 +54,21 @@ class Training:
         self._frozen: list[Tensor] = []
         self._on_meta: list[Tensor] = []
         self._shapes: dict[int, torch.Size] = {}
-        self._masks: dict[int, Tensor] = {}
+        self._masks: dict[int, tuple[int, Tensor]] = {}
         self._stamp: int | None = None
         self._regrouped = False
+        self._absent: set[int] = set()
 
     def read(self, groups: Sequence[Group], state: States) -> None:
         """Take in the groups' settings and members."""
+        for given in self.given:
+            given.pass_on_changes()
         self.rules.read(groups)
-        if not self.table.lists(groups):
-            self.table = self.table.updated(groups, self.added)
+        if not self.parameters.lists(groups):
+            self.parameters = self.parameters.updated(groups, self.added)
+            self._absent -= {self.parameters.places.get(param) for param in self.added}
+            if not self.added:  # the caller's dicts no longer describe the groups
+                self.given = []
             self._forget_departed(state)
             self.added, self._regrouped, self._structures = {}, self._stamp is not None, None
 
@@ -79,31 +86,42 @@ class Training:
             return self.rebuild(groups, state)
         return executor
 
-    def may_yet_be_sharded(self) -> bool:
-        """Whether state should wait for the first step: a rank may have no room for all of it."""
-        plain = self.process_group is None and not any(map(shards.is_sharded, self.table.params))
-        return self._executor is None and plain and is_distributed()
+    def waits_for_sharding(self, state: States) -> bool:
+        """Whether the state is left for the first step to make: a rank may have no room for it all.
 
-    def entries(self, rules: GroupRules, tables: Sequence[Table]) -> dict[int, Entry]:
+        Each parameter then gets its count alone. An empty `state` would have
+        `torch.distributed.checkpoint` take a step to fill it.
+        """
+        params = self.parameters.params
+        if self._executor or self.process_group or any(map(shards.is_sharded, params)):
+            return False
+        tables = [state.get(param, {}) for param in params]
+        if not is_distributed() or any(x.keys() - {"step"} or x.get("step") for x in tables):
+            return False
+        for position in self.entries(self.rules, tables):
+            state[params[position]] = {"step": torch.zeros((), dtype=torch.int64, device="cpu")}
+        return True
+
+    def entries(self, rules: GroupRules, tables: Sequence[ParameterState]) -> dict[int, Entry]:
         """By position. A frozen parameter has none until it gets a gradient."""
-        rows = enumerate(zip(self.table.params, tables, strict=True))
+        rows = enumerate(zip(self.parameters.params, tables, strict=True))
         trained = (
             i for i, (x, table) in rows if x.requires_grad or "step" in table or x.grad is not None
         )
-        return {position: self.table.entry(position, rules) for position in trained}
+        return {position: self.parameters.entry(position, rules) for position in trained}
 
     def rebuild(
         self, groups: Sequence[Group], state: States, borrowed: Container[int] = ()
     ) -> Executor:
         """A new executor, which takes over what is in `state` and completes it."""
         self.counter.settle()
-        everyone = self.table.params
+        everyone = self.parameters.params
         entries = self.entries(self.rules, [state.get(param, {}) for param in everyone])
         params = [everyone[position] for position in entries]
-        places = [self.table.places[param] for param in params]
+        places = [self.parameters.places[param] for param in params]
         tables = [state.get(param, {}) for param in params]
-        for place, entry, table in zip(places, entries.values(), tables, strict=True):
-            self._reconcile(place, entry, table)
+        for param, entry, table in zip(params, entries.values(), tables, strict=True):
+            self._reconcile(param, entry, table)
         self.release()
         with torch.inference_mode(False), torch.no_grad():
             executor = Executor(
@@ -118,12 +136,15 @@ class Training:
         state.update(zip(params, tables, strict=True))
         self.owners |= {executor.plan.entries[i].name: x for i, x in executor.owners.items()}
         self._shapes |= {place: x.shape for place, x in zip(places, params, strict=True)}
-        self._masks = {i: x["mask"] for i, x in zip(places, tables, strict=True) if "mask" in x}
+        rows = zip(places, params, tables, strict=True)
+        self._masks = {place: (id(x), own["mask"]) for place, x, own in rows if "mask" in own}
         self._frozen = [x for position, x in enumerate(everyone) if position not in entries]
         self._on_meta = [param for param in params if param.is_meta]
         self._executor, self._structures = executor, self.rules.structures
         self.positions, self._seen = list(entries), _contents(state)
-        self._follow_loaded_step(groups, executor)
+        if not self._regrouped and (stamps := self._other_stamps(groups)):
+            self.counter.move_to(max(stamps))  # a wrapper has loaded the state and the groups
+            self.stamp(groups)
         return executor
 
     def release(self) -> None:
@@ -137,7 +158,7 @@ class Training:
                 "to_empty and load_state_dict(assign=True) give a model new ones: build the "
                 "optimiser after them"
             )
-        if self._regrouped and self._other_stamps(groups):
+        if self._regrouped and (self._other_stamps(groups) or self._absent & self._present()):
             raise ValueError(
                 f"a parameter group is back after missing a step, as when DeepSpeed's ZeRO steps "
                 f"one group at a time. The recipe's {self._spanning()} needs every group in every "
@@ -146,24 +167,18 @@ class Training:
 
     def stamp(self, groups: Sequence[Group]) -> None:
         """Note the run's step in the groups, where wrappers save it and an absence shows."""
+        if self._regrouped:
+            self._absent = set(self.parameters.places.values()) - self._present()
         self._regrouped = False
         if self._stamp is not None or self._spanning():
             self._stamp = step = self.counter.step
             for group in groups:
                 group[STEP] = step
 
-    def _follow_loaded_step(self, groups: Sequence[Group], executor: Executor) -> None:
-        """A wrapper may have loaded the state and the groups, without the run's counters."""
-        stamps = set() if self._regrouped else self._other_stamps(groups)
-        if stamps or not self.counter.step:
-            self.counter.move_to(max(stamps or executor.state.counts.tolist(), default=0))
-            if not self._regrouped:
-                self.stamp(groups)
-
     def _forget_departed(self, state: States) -> None:
         """Free the unused state of tensors that have left, and remember those that may return."""
-        places, present = self.table.places, set(self.table.params)
-        taken = {places[param] for param in present}
+        places, present = self.parameters.places, set(self.parameters.params)
+        taken = self._present()
         for param in places.keys() - present:
             if param in state and _is_unused(state[param]):
                 del state[param]
@@ -180,6 +195,9 @@ class Training:
         parts = {"clip": recipe.clip, "guard": recipe.guarded, "pruning": recipe.prune}
         return next(filter(parts.get, parts), None)
 
+    def _present(self) -> set[int]:
+        return {self.parameters.places[param] for param in self.parameters.params}
+
     def _other_stamps(self, groups: Sequence[Group]) -> set[int]:
         return {group[STEP] for group in groups if group.get(STEP, self._stamp) != self._stamp}
 
@@ -194,9 +212,10 @@ class Training:
         self._seen = _contents(state) if executor.state.is_shown_in(tables) else []
         return bool(self._seen)
 
-    def _reconcile(self, place: int, entry: Entry, table: Table) -> None:
+    def _reconcile(self, param: Tensor, entry: Entry, table: ParameterState) -> None:
         """Raise unless the table can serve the entry, and give it back a mask that it has lost."""
         foreign.take_over(table, entry.rule, entry.name)
+        place = self.parameters.places[param]
         shape, was = entry.parameter.shape, tuple(self._shapes.get(place, entry.parameter.shape))
         try:
             check_table(entry, table)
@@ -213,14 +232,15 @@ class Training:
         if entry.pruned and "mask" not in table and place in self._masks:
             # A mask that keeps nothing is chosen again by the next step.
             empty = torch.zeros((), dtype=torch.bool, device="cpu").expand(shape)
-            table["mask"] = self._masks[place] if shape == was else empty
+            owner, mask = self._masks[place]
+            table["mask"] = mask if (owner, was) == (id(param), shape) else empty
 
 
-def _is_unused(table: Table) -> bool:
+def _is_unused(table: ParameterState) -> bool:
     arrays = (x for key, x in table.items() if key != "mask")
     return all(type(x) is Tensor and is_allocated(x) and (x.is_meta or not x.any()) for x in arrays)
 
 
 def _contents(state: States) -> list[Any]:
-    """The values in all the tables, twice as fast as a loop and whatever else is kept there."""
-    return gc.get_referents(*state.values())
+    """The keys and all their tables' values, twice as fast as a loop would find them."""
+    return [*state, *gc.get_referents(*state.values())]

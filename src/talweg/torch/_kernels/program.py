@@ -14,7 +14,7 @@ from talweg.ops import host
 from talweg.ops.torch import accumulate_gram, xp
 from talweg.torch._kernels.fusion import Call, Fusion
 from talweg.torch._kernels.kernel import Backend, Grid, How, Operand
-from talweg.torch._kernels.tables import Table, Words
+from talweg.torch._kernels.tables import LaunchTable, Words
 
 _VIEWS = ("input", "transpose")  # their results may be overwritten before they are copied
 
@@ -32,7 +32,7 @@ class Prepared(NamedTuple):
     """What the host knows of a run before any launch: the numbers, and each call's table."""
 
     numbers: Values
-    tables: dict[int, Table]
+    tables: dict[int, LaunchTable]
 
 
 class Program:
@@ -60,7 +60,7 @@ class Program:
             _, args, static = self._fusion.nodes[index][:3]
             values[index] = self._functions[index](*map(values.__getitem__, args), *static)
         tables = {
-            id(call): Table(
+            id(call): LaunchTable(
                 count,
                 [addresses[self._arrays[index]] for index in call.scattered],
                 [values[index] for index in call.numbers],

@@ -18,7 +18,7 @@ Words: TypeAlias = "array[int]"
 _HEADER = 2
 
 
-class Table:
+class LaunchTable:
     """A number is a float, or an array with one for each of the `count` tensors."""
 
     __slots__ = ("address", "device", "memory", "words")
@@ -52,7 +52,7 @@ def number_word(lists: int, index: int) -> str:
     return f"{_HEADER + index} + {lists} * tensors + tensor * number_stride"
 
 
-def upload_tables(tables: Sequence[Table]) -> None:
+def upload_tables(tables: Sequence[LaunchTable]) -> None:
     """One copy for each device."""
     for device in {table.device for table in tables}:
         batch = [table for table in tables if table.device == device]

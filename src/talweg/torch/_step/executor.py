@@ -25,7 +25,7 @@ from talweg.torch._step.inputs import Rules, StepInputs
 from talweg.torch._step.interrupts import Uninterrupted
 from talweg.torch._step.jobs import Task, Weights
 from talweg.torch._step.masks import Masks
-from talweg.torch._step.state import InPlaceState, Table
+from talweg.torch._step.state import InPlaceState, ParameterState
 from talweg.torch._step.step_counter import Outcome, StepCounter
 from talweg.torch._step.tensors import TensorList
 from talweg.torch._step.workspace import Workspace, Writer
@@ -48,7 +48,7 @@ class Executor:
         self,
         plan: Plan,
         params: Sequence[Tensor],
-        tables: Sequence[Table],
+        tables: Sequence[ParameterState],
         compilation: Compilation,
         *,
         collectives: Collectives | None = None,
@@ -64,7 +64,9 @@ class Executor:
         )
         self.owners = ownership.owners if ownership else {}
         elsewhere = ownership.elsewhere if ownership else frozenset()
-        self.workspace = Workspace(plan, params, [i for i in everyone if i not in elsewhere])
+        self.workspace = Workspace(
+            plan, params, [i for i in everyone if i not in elsewhere], compilation.fused
+        )
         # The entries that single ranks own are updated and exchanged in rounds of bounded size.
         limit = max(self.workspace.limits.values(), default=0)
         rounds = ownership.rounds(limit) if ownership else [[]]
@@ -91,7 +93,7 @@ class Executor:
         self._device_types = {x.device.type for x in self._locals}
         self._signatures = tensors.Signatures(self._locals)
         self._gradients = Gradients(entries, self._locals, plan.recipe.lazy, compilation.fused)
-        self._addresses: list[int] = []
+        self._memory: object = None
         self._shared: set[int] = set()
 
     def still_fits(self) -> bool:
@@ -175,13 +177,13 @@ class Executor:
     def _weights(self, grads: TensorList) -> Weights:
         """The tensors of this step, once the parameters' memory is known to be sound."""
         params = TensorList(self._locals)
-        if (addresses := params.addresses()) != self._addresses:
+        if (memory := (params.addresses(), tensors.storage_sizes(params))) != self._memory:
             for entry, param in zip(self.plan.entries, params, strict=True):
                 if not tensors.is_allocated(param):
                     raise ValueError(f"the memory of {entry.name} has been freed")
             if (shared := tensors.overlapping(params)) != self._shared:
                 self._shared = shared
-            self._addresses = addresses
+            self._memory = memory
         return {"grad": grads, "param": params, **self._extras}
 
     def _judge(

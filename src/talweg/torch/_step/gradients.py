@@ -13,7 +13,7 @@ from talweg.ops import work_dtype
 from talweg.ops.torch import xp
 from talweg.torch import _kernels
 from talweg.torch._kernels.kernel import Grid, Kernel, Line, Operand, Write
-from talweg.torch._kernels.tables import Table, Words, upload_tables
+from talweg.torch._kernels.tables import LaunchTable, Words, upload_tables
 from talweg.torch._kernels.trace import Unfusable
 from talweg.torch._step import tensors
 from talweg.torch._step.tensors import TensorList
@@ -89,6 +89,7 @@ class Gradients:
             grad = grad.to_dense()
         if not tensors.is_allocated(grad):
             raise ValueError(f"the memory of {entry.name}'s gradient has been freed")
+        grad = grad.resolve_neg()  # a sign that is only noted beside the memory
         if not tensors.is_dense(param):
             return grad.contiguous()
         if tensors.same_order(grad, param) and tensors.is_plain(grad) == tensors.is_plain(param):
@@ -125,7 +126,7 @@ class _Meter:
             sums = grads[self._indices[0]].new_empty(len(self._grid.tiles), dtype=self._work)
             # An allocator mostly gives the gradients their old places, and the table still holds.
             if (addresses := grads.addresses_of(self._indices)) != self._addresses:
-                self._table = Table(len(addresses), [addresses], [], sums.device)
+                self._table = LaunchTable(len(addresses), [addresses], [], sums.device)
                 if not _kernels.on_host(sums.device):
                     upload_tables([self._table])
                 self._addresses = addresses

@@ -17,7 +17,7 @@ from talweg.rules.base import Preconditioner, State
 from talweg.torch import _kernels
 from talweg.torch._kernels.kernel import Grid, Operand, Stack
 from talweg.torch._kernels.program import Prepared, Program, Staged
-from talweg.torch._kernels.tables import Table, Words
+from talweg.torch._kernels.tables import LaunchTable, Words
 from talweg.torch._kernels.trace import Unfusable
 from talweg.torch._step import refresh
 from talweg.torch._step.blocks import Blocks, gather, scatter
@@ -56,7 +56,7 @@ class Task(NamedTuple):
 
     job: "Job"
     run: Callable[[list[Tensor]], Iterable[Staged]]
-    tables: Iterable[Table] = ()
+    tables: Iterable[LaunchTable] = ()
     eager: str | None = None
 
     @property
@@ -152,7 +152,7 @@ class ElementwiseJob(Job):
         return {key: TensorList(x).addresses_of(range(len(x))) for key, x in self.slots.items()}
 
     def _compile(self, inputs: Inputs) -> Program:
-        types = self.types | dict.fromkeys(self.slots, self.like.work)
+        types = self.types | {key: xp.dtype(x[0]) for key, x in self.slots.items()}
         operands = {key: Operand("scattered", dtype) for key, dtype in types.items()}
         return compile_update(inputs, operands, {}, None, self.like.work, self.like.device)
 

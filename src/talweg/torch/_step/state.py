@@ -16,7 +16,7 @@ from talweg.rules.base import State
 from talweg.torch._distributed import shards
 from talweg.torch._step import tensors
 
-Table: TypeAlias = dict[str, Any]
+ParameterState: TypeAlias = dict[str, Any]
 """A parameter's state by key: its count as "step", the schema's arrays, and others' own keys."""
 
 
@@ -33,7 +33,7 @@ class InPlaceState:
         self,
         entries: Sequence[Entry],
         params: Sequence[Tensor],
-        tables: Sequence[Table],
+        tables: Sequence[ParameterState],
         buckets: Sequence[Bucket],
         *,
         elsewhere: Container[int],
@@ -64,10 +64,14 @@ class InPlaceState:
         del self._tables, self._borrowed
         self._watched = [shards.local(x, x) for own in self.own for x in own.values()]
         self._addresses = tensors.addresses(self._watched)
+        arrays = (x for x in self._watched if x.ndim and tensors.is_plain(x))
+        self._storages = list({id(x): x for x in map(Tensor.untyped_storage, arrays)}.values())
+        self._sizes = list(map(torch.UntypedStorage.nbytes, self._storages))
 
     def has_moved(self) -> bool:
-        """Whether a tensor has been pointed at other memory, as `.data =` does."""
-        return tensors.addresses(self._watched) != self._addresses
+        """Whether a tensor has shrunk, or been pointed at other memory as `.data =` does."""
+        sizes = list(map(torch.UntypedStorage.nbytes, self._storages))
+        return sizes != self._sizes or tensors.addresses(self._watched) != self._addresses
 
     def is_shown_in(self, tables: Sequence[Mapping[str, Any]]) -> bool:
         pairs = zip(self.own, tables, strict=True)

@@ -55,7 +55,10 @@ def addresses(tensors: Sequence[Tensor]) -> list[int]:
 
 
 def storage_sizes(tensors: Sequence[Tensor]) -> list[int]:
-    return list(map(torch.UntypedStorage.nbytes, map(Tensor.untyped_storage, tensors)))
+    try:
+        return list(map(torch.UntypedStorage.nbytes, map(Tensor.untyped_storage, tensors)))
+    except RuntimeError:  # a subclass may have no storage
+        return [x.untyped_storage().nbytes() if is_plain(x) else 0 for x in tensors]
 
 
 def is_plain(x: Tensor) -> bool:
@@ -119,7 +122,14 @@ def _has_address(x: Tensor | None) -> bool:
 
 
 def _signature(x: Tensor) -> object:
-    return x.layout == torch.strided and (type(x), x.dtype, x.device, x.shape, x.stride())
+    return x.layout == torch.strided and (
+        type(x),
+        x.dtype,
+        x.device,
+        x.shape,
+        x.stride(),
+        x.is_neg(),
+    )
 
 
 def extent(x: Tensor) -> int:

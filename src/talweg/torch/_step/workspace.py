@@ -9,6 +9,9 @@ from talweg.engine import memory
 from talweg.engine.plan import Entry, Plan
 from talweg.torch._kernels.program import Staged
 
+# Without kernels every intermediate result is an array: this many for a tensor, in smaller buckets.
+_EAGER = 8
+
 
 class Workspace:
     """For each device, the `limits` in bytes of a bucket, and the `sizes` that a step may need.
@@ -16,7 +19,9 @@ class Workspace:
     Raises if the state of the entries that are `here` would not fit beside it.
     """
 
-    def __init__(self, plan: Plan, params: Sequence[Tensor], here: Sequence[int]) -> None:
+    def __init__(
+        self, plan: Plan, params: Sequence[Tensor], here: Sequence[int], fused: bool
+    ) -> None:
         on_device: dict[torch.device, list[int]] = {}
         for index, param in enumerate(params):
             on_device.setdefault(param.device, []).append(index)
@@ -26,8 +31,11 @@ class Workspace:
         for device, indices in on_device.items():
             everyone: list[Entry] = [plan.entries[index] for index in indices]
             mine = [plan.entries[index] for index in indices if index in updated]
-            self.limits[device] = limit = memory.bucket_limit(everyone, device.type != "cpu")
-            self.sizes[device] = memory.workspace_bytes(mine, limit, plan.recipe.prune, everyone)
+            eager = not fused or device.type not in ("cpu", "cuda")
+            limit = memory.bucket_limit(everyone, device.type != "cpu") // (3 if eager else 1)
+            size = memory.workspace_bytes(mine, limit, plan.recipe.prune, everyone)
+            largest = max((entry.weight_bytes for entry in mine), default=0)
+            self.limits[device], self.sizes[device] = limit, max(size, eager * _EAGER * largest)
             total = torch.cuda.mem_get_info(device)[1] if device.type == "cuda" else None
             memory.check_fits(mine, total or memory.host_memory(), self.sizes[device])
         self.may_hold = min(self.limits.values(), default=0) // 2
