@@ -10,7 +10,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from talweg.engine import phases
 from talweg.engine.routing import Route
 from talweg.ops.torch import xp
 from talweg.rules.base import Preconditioner, State
@@ -192,7 +191,7 @@ class StackedJob(Job):
         return Stack(shape, self.like.device, np.repeat(np.arange(len(lengths)), lengths))
 
     def _prepare(self, weights: Weights, inputs: Inputs) -> Task:
-        if isinstance(inputs.rule, Preconditioner) and _any(inputs.c.refresh):
+        if _refreshes(inputs) and refresh.is_uniform(inputs.c):
             inputs = inputs._replace(observed=True)
         program = self._program(inputs)
         if isinstance(program, str):
@@ -206,7 +205,7 @@ class StackedJob(Job):
         self, weights: Weights, inputs: Inputs, stage: Callable[..., Staged], failures: list[Tensor]
     ) -> list[Staged]:
         """After a refresh, the update works on the new slots, which are copied in after it."""
-        if not inputs.observed:
+        if not _refreshes(inputs):
             return [stage(weights, inputs, self.slots)]
         fresh = self._refresh(weights, inputs, failures)
         copies = _staged(fresh, {key: self.slots[key].copy_ for key in fresh})
@@ -215,14 +214,16 @@ class StackedJob(Job):
     def _refresh(self, weights: Weights, inputs: Inputs, failures: list[Tensor]) -> State:
         rule, c, verdict = inputs[:3]
         assert isinstance(rule, Preconditioner)
-        work, new = self.like.work, {}
-        if type(rule).observe is not Preconditioner.observe:
-            grad = verdict.clip(xp, gather(self.members, weights["grad"]), work)
-            new = phases.observe(xp, rule, grad, self.slots, refresh.spread(c, self._stack, work))
-        refreshed, failed = refresh.refresh(rule, self.slots | new, c, self._stack, work)
+        work = self.like.work
+
+        def gradients(members: Iterable[int]) -> Tensor:
+            stack = gather([self.members[i] for i in members], weights["grad"])
+            return verdict.clip(xp, stack, work)
+
+        new, failed = refresh.refresh(rule, self.slots, gradients, c, self._stack, work)
         failures.append(failed)
         fresh = {}
-        for key, x in (new | refreshed).items():
+        for key, x in new.items():
             x = verdict.keep(xp, xp.astype(x, work), self.slots[key])
             fresh[key] = x.clone() if x is self.slots[key] else x.contiguous()
         return fresh
@@ -286,5 +287,7 @@ def _staged(new: State, write: Mapping[str, Callable[[Tensor], object]]) -> Stag
     return Staged(lambda: [write[key](x) for key, x in new.items()], held)
 
 
-def _any(flag: Any) -> bool:
-    return bool(flag.any() if type(flag) is np.ndarray else flag)
+def _refreshes(inputs: Inputs) -> bool:
+    """Whether any member is due for a refresh."""
+    due = isinstance(inputs.rule, Preconditioner) and inputs.c.refresh
+    return bool(due.any() if type(due) is np.ndarray else due)

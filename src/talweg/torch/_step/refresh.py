@@ -1,6 +1,7 @@
 """A preconditioner's refresh on a stack, of which only some blocks may be due."""
 
 import math
+from collections.abc import Callable, Iterable
 from functools import partial
 
 import numpy as np
@@ -16,34 +17,48 @@ from talweg.torch._kernels.tables import upload
 
 _WORTH_THREADS = 8192  # weights in a stack
 
+Gradients = Callable[[Iterable[int]], Tensor]
+"""The stacked gradients of some members of a job, as a rule should see them."""
 
-def spread(c: Scalars, stack: Stack, dtype: str) -> Scalars:
-    """The scalars, with a tensor over the stack for each one that differs among the members."""
-    found = vars(c).items()
-    return Scalars(**{k: stack.spread(x, dtype) if _varies(x) else x for k, x in found})
+
+def is_uniform(c: Scalars) -> bool:
+    """Whether all members have the same flags, and so are refreshed at once or not at all."""
+    return not _flags(c)
 
 
 def refresh(
-    rule: Preconditioner, state: State, c: Scalars, stack: Stack, dtype: str
+    rule: Preconditioner, state: State, gradients: Gradients, c: Scalars, stack: Stack, dtype: str
 ) -> tuple[State, Tensor]:
-    """The refreshed slots of the whole stack, and the number of blocks on which a solver failed."""
-    flags = {key: x for key, x in vars(c).items() if _varies(x) and x.dtype == bool}
-    c = spread(c, stack, dtype)
+    """The refreshed slots of the whole stack, and the number of blocks on which a solver failed.
+
+    If `c` is uniform, the observed slots come with them. Otherwise only the blocks that are due
+    are observed here, and the update has yet to observe them all.
+    """
+    flags, weights = _flags(c), math.prod(stack.shape[1:])
+    c = Scalars(**{k: stack.spread(x, dtype) if _varies(x) else x for k, x in vars(c).items()})
+
+    def observe(members: Iterable[int], state: State, c: Scalars) -> State:
+        if type(rule).observe is Preconditioner.observe:
+            return {}
+        return phases.observe(xp, rule, gradients(members), state, c)
+
     if not flags:
-        new, failed = _on_threads(rule, state, c, math.prod(stack.shape[1:]))
-        return new, failed.sum()
+        observed = observe(range(stack.owners[-1] + 1), state, c)
+        new, failed = _on_threads(rule, state | observed, c, weights)
+        return observed | new, failed.sum()
     # Blocks with the same flags are refreshed together, so that the rule may branch on them.
-    rows, failures = np.stack(list(flags.values()), 1)[stack.owners], []
+    rows, failures = np.stack(list(flags.values()), 1), []
     new = {key: state[key].clone() for key in rule.refreshed}
-    for row in sorted(set(map(tuple, rows.tolist()))):
-        alike = vars(c) | dict(zip(flags, row, strict=True))
-        if alike["refresh"]:
-            index = upload(np.flatnonzero((rows == row).all(1)), stack.device)
-            some, numbers = _taken(state, index), Scalars(**_taken(alike, index))
-            part, failed = _on_threads(rule, some, numbers, math.prod(stack.shape[1:]))
-            for key in rule.refreshed:
-                new[key][index] = xp.astype(part[key], dtype)
-            failures.append(failed.sum())
+    for row in np.unique(rows[flags["refresh"]] if "refresh" in flags else rows, axis=0):
+        members = (rows == row).all(1)
+        index = upload(np.flatnonzero(members[stack.owners]), stack.device)
+        alike = vars(c) | dict(zip(flags, row.tolist(), strict=True))
+        some, numbers = _taken(state, index), Scalars(**_taken(alike, index))
+        some |= observe(np.flatnonzero(members).tolist(), some, numbers)
+        part, failed = _on_threads(rule, some, numbers, weights)
+        for key in rule.refreshed:
+            new[key][index] = xp.astype(part[key], dtype)
+        failures.append(failed.sum())
     return new, torch.stack(failures).sum()
 
 
@@ -65,6 +80,10 @@ def _on_threads(
 
 def _taken(table: State, index: Tensor | slice) -> State:
     return {key: x[index] if isinstance(x, Tensor) else x for key, x in table.items()}
+
+
+def _flags(c: Scalars) -> dict[str, np.ndarray]:
+    return {key: x for key, x in vars(c).items() if _varies(x) and x.dtype == bool}
 
 
 def _varies(x: object) -> bool:
