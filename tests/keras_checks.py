@@ -7,6 +7,8 @@ import keras
 import keras_models as km
 import numpy as np
 import pytest
+from harness import problem
+from run_slot_rules import DoG, dog_by_hand
 
 import talweg as tw
 
@@ -233,3 +235,17 @@ def check_the_train_step_builds_the_model_and_keeps_its_moving_statistics(folder
     _, norm = step(np.float32([[1], [3], [7], [9]]))
     _, beta, mean, _ = model.get_weights()
     assert (float(norm), beta.item(), mean.item()) == pytest.approx((1, -0.25, 4.5))
+
+
+def check_a_rule_with_slots_of_the_run_follows_its_formula_across_a_resume(folder):
+    params, grads = problem({"w": (3, 4), "b": (4,)}, steps=4)
+    weights = [keras.Variable(x, dtype="float32", name=name) for name, x in params.items()]
+    store = {}
+    for grad in grads:
+        optimizer = tw.keras.Optimizer(DoG(), jit_compile=False)
+        optimizer.build(weights)
+        optimizer.load_own_variables(store)
+        optimizer.apply([np.float32(x) for x in grad.values()], weights)
+        optimizer.save_own_variables(store := {})
+    for weight, expected in zip(weights, dog_by_hand(params, grads).values(), strict=True):
+        np.testing.assert_allclose(weight.numpy(), expected, atol=1e-5)

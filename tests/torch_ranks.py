@@ -16,6 +16,7 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from fake_accelerator import DEVICE, accelerator
 from harness import RULES
+from run_slot_rules import Anchored, DoG
 from torch import nn
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
@@ -120,6 +121,12 @@ def check_every_rule():
         check_equals_one_process(DistributedDataParallel, recipe, micro_batches=1 + index % 3)
         check_equals_one_process(fsdp, recipe, micro_batches=1 + index % 2)
     check_equals_one_process(lambda model: model, full_recipe(RULES["shampoo"]), micro_batches=2)
+
+
+def check_sums_over_all_parameters_and_shards():
+    for rule in (DoG(0.1), Anchored(block_size=6)):
+        for wrap in (DistributedDataParallel, fsdp):
+            check_equals_one_process(wrap, full_recipe(rule))
 
 
 def check_per_replica_clipping():
@@ -415,6 +422,7 @@ def two(folder):
 
 
 def pair(folder):
+    check_sums_over_all_parameters_and_shards()
     """What is quick, and needs no checkpoint of four ranks."""
     for name in ("adamw", "soap"):
         for wrap in (DistributedDataParallel, fsdp):

@@ -63,7 +63,8 @@ def unstack(owners: Sequence[Owner], named: Mapping[str, Array]) -> OptimizerSta
         for owner, key, blocks in parts:
             arrays[owner][key] = named[name][blocks] if len(parts) > 1 else named[name]
     counters = Counters(*(named[key] for key in Counters._fields))
-    return OptimizerState(counters, np.full(len(owners), int(counters.step), "int32"), arrays)
+    counts = np.full(len(owners), int(counters.step), "int32")
+    return OptimizerState(counters, counts, arrays, run={})
 
 
 def _owners(plan: Plan) -> list[Owner]:

@@ -18,7 +18,7 @@ from talweg.engine.counters import Counters
 from talweg.engine.plan import Plan
 from talweg.engine.report import sparsity_stats
 from talweg.engine.routing import Route
-from talweg.engine.state import ArraySpec, run_state
+from talweg.engine.state import ArraySpec, counter_specs, run_state
 from talweg.engine.tally import RunState  # noqa: F401 (old pickles look for it here)
 from talweg.ops import Array, Ops
 from talweg.pruning import masks as pruning
@@ -31,16 +31,18 @@ class OptimizerState(NamedTuple):
     Attributes:
         counts: For each entry of the plan, how many updates it has had, in int32.
         arrays: For each entry, the arrays that `Entry.state` lists.
+        run: The slots of the whole run, which `run_state` lists.
     """
 
     counters: Counters
     counts: Array
     arrays: list[State]
+    run: State
 
     def map(self, function: Callable[[Array], Any]) -> "OptimizerState":
         counters, counts = Counters(*map(function, self.counters)), function(self.counts)
-        arrays = [{key: function(x) for key, x in table.items()} for table in self.arrays]
-        return OptimizerState(counters, counts, arrays)
+        run, *arrays = ({k: function(x) for k, x in t.items()} for t in (self.run, *self.arrays))
+        return OptimizerState(counters, counts, arrays, run)
 
     def kept(self, xp: Ops, plan: Plan) -> dict[str, int]:
         """How many weights each mask keeps, by the name of its parameter."""
@@ -53,10 +55,11 @@ class OptimizerState(NamedTuple):
 
 
 def state_specs(plan: Plan, real: str) -> OptimizerState:
-    """An `ArraySpec` for each array of state. The counters that are not int32 are in `real`."""
+    """An `ArraySpec` for each array of state. The run's floats are in `real`."""
     counts = ArraySpec((len(plan.entries),), "int32", 0)
     arrays = [dict(entry.state) for entry in plan.entries]
-    return OptimizerState(Counters(**run_state(plan.recipe, real)), counts, arrays)
+    run = dict(run_state(plan.recipe, real))
+    return OptimizerState(counter_specs(plan.recipe, real), counts, arrays, run)
 
 
 def initial_state(xp: Ops, plan: Plan, params: Sequence[Array]) -> OptimizerState:
@@ -102,13 +105,15 @@ def step(
         norm = global_norm(xp, [grads[i] for i in present])
     verdict = phases.judge(xp, recipe, norm, clip=clipped_norm is None)
     now = _Step(xp, plan, grads, params, state, scale, verdict, share, merged, least_batch)
+    for sharers in plan.run_sharers:
+        now.advance_run(sharers)
     now.update([i for i in present if plan.entries[i].stacks])
     now.prune()
     deltas = [
         xp.astype(now.delta(i), entry.parameter.dtype) if narrow else now.delta(i)
         for i, entry in enumerate(plan.entries)
     ]
-    return deltas, OptimizerState(now.counters(norm), now.counts(), now.arrays)
+    return deltas, OptimizerState(now.counters(norm), now.counts(), now.arrays, now.run)
 
 
 def choose_masks(xp: Ops, plan: Plan, step: Array, weights: dict[int, Array]) -> list[Array]:
@@ -129,7 +134,7 @@ class _Update(NamedTuple):
 
 @dataclass
 class _Step:
-    """One step under way: `update`, then `prune`, then take the `counters` and `counts`."""
+    """One step under way: `advance_run`, `update`, `prune`, and take `counters` and `counts`."""
 
     xp: Ops
     plan: Plan
@@ -147,6 +152,7 @@ class _Step:
         self.ok = self.step >= 0 if self.verdict.ok is None else self.verdict.ok
         self.refreshes = Refreshes.none(self.xp)
         self.arrays = [dict(table) for table in self.state.arrays]
+        self.run = dict(self.state.run)
         self.deltas: dict[int, Array] = {}
         self.scalars: dict[tuple[Route, str], Scalars] = {}
 
@@ -172,12 +178,26 @@ class _Step:
     def slots(self, index: int) -> State:
         return {key: x for key, x in self.arrays[index].items() if key not in ("mask", "carry")}
 
+    def advance_run(self, sharers: Sequence[int]) -> None:
+        """Advance the slots of the run that these entries share."""
+        xp, entries = self.xp, self.plan.entries
+        self.compute_scalars(sharers)
+
+        def summands(i: int) -> State:
+            slots, c = {} if entries[i].view else self.slots(i), self.scalars_for([i])
+            return entries[i].rule.summands(xp, self.grad(i), self.param(i), slots, c)
+
+        rule, real = entries[sharers[0]].rule, xp.dtype(self.state.counters.lr)
+        present = (i for i in sharers if self.grads[i] is not None)
+        sums = phases.add_up(xp, rule, map(summands, present), real)
+        c = _typed(xp, self.scalars_for(sharers[:1]), real)
+        for key, x in phases.advance_run(xp, rule, sums, c).items():
+            self.run[key] = self.verdict.keep(xp, xp.astype(x, real), self.run[key])
+
     def update(self, indices: Sequence[int]) -> None:
         """Apply the rule of each of these entries."""
         xp, entries = self.xp, self.plan.entries
-        self.scalars = {
-            kind: self.scalars_of(*kind) for kind in dict.fromkeys(map(self.kind, indices))
-        }
+        self.compute_scalars(indices)
         matrices = []
         for i in indices:
             if isinstance(entries[i].rule, MatrixRule):
@@ -258,12 +278,13 @@ class _Step:
 
         return make_buckets(entries, chunk, kind, sys.maxsize)
 
-    def scalars_of(self, route: Route, dtype: str) -> Scalars:
-        """A rule's scalars for the counts of all the entries at once, which is compiled once."""
+    def compute_scalars(self, indices: Sequence[int]) -> None:
+        """Of each of these entries' rules, for all the counts at once, which is compiled once."""
         xp, recipe = self.xp, self.plan.recipe
-        rule = route.follow(recipe, recipe.rule)
-        c = phases.scalars(xp, rule, self.rate(rule), self.state.counts)
-        return Scalars(**{name: _typed(xp, x, dtype) for name, x in vars(c).items()})
+        for route, dtype in dict.fromkeys(map(self.kind, indices)):
+            rule = route.follow(recipe, recipe.rule)
+            c = phases.scalars(xp, rule, self.rate(rule), self.state.counts, self.run)
+            self.scalars[route, dtype] = _typed(xp, c, dtype)
 
     def scalars_for(self, owners: Sequence[int]) -> Scalars:
         """The scalars for a block of each of these entries, as (blocks, 1, 1) if they differ."""
@@ -320,8 +341,11 @@ class _Step:
         return self.verdict.keep(xp, before + present, before)
 
 
-def _typed(xp: Ops, scalar: Array, dtype: str) -> Array:
-    """A scalar that will not change the type of the arrays it meets."""
-    if isinstance(scalar, float) or not hasattr(scalar, "dtype") or xp.dtype(scalar) == "bool":
-        return scalar
-    return xp.astype(scalar, dtype)
+def _typed(xp: Ops, c: Scalars, dtype: str) -> Scalars:
+    """Scalars that will not change the type of the arrays they meet."""
+
+    def typed(x: Array) -> Array:
+        weak = isinstance(x, float) or not hasattr(x, "dtype") or xp.dtype(x) == "bool"
+        return x if weak else xp.astype(x, dtype)
+
+    return Scalars(**{name: typed(x) for name, x in vars(c).items()})

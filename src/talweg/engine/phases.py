@@ -1,7 +1,9 @@
 """The arithmetic that surrounds a rule in a step. Every driver runs it, or traces it."""
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
+from talweg.engine.state import run_key
 from talweg.ops import Array, Ops
 from talweg.recipe import Recipe
 from talweg.rules.base import Preconditioner, Rule, Scalars, State
@@ -34,9 +36,27 @@ def judge(xp: Ops, recipe: Recipe, norm: Array, clip: bool) -> Verdict:
     return Verdict(factor, xp.isfinite(norm) if recipe.guarded else None)
 
 
-def scalars(xp: Ops, rule: Rule, rate: Array, count: Array) -> Scalars:
-    """A rule's scalars for a parameter that has had `count` updates, or for a vector of such."""
-    return rule.with_settings(lr=rate).scalars(xp, count)
+def scalars(xp: Ops, rule: Rule, rate: Array, count: Array, run: State) -> Scalars:
+    """A rule's scalars for a parameter that has had `count` updates, or for a vector of such.
+
+    Its slots of the `run` are among them.
+    """
+    c = rule.with_settings(lr=rate).scalars(xp, count)
+    vars(c).update({name: run[run_key(rule, name)] for name in rule.run_slots()})
+    return c
+
+
+def add_up(xp: Ops, rule: Rule, summands: Iterable[State], dtype: str) -> State:
+    """For each of a rule's slots of the run, the sum of what these parameters have for it."""
+    sums: State = dict.fromkeys(rule.run_slots(), 0.0)
+    for table in summands:
+        sums |= {name: sums[name] + xp.astype(xp.sum(x), dtype) for name, x in table.items()}
+    return sums
+
+
+def advance_run(xp: Ops, rule: Rule, sums: State, c: Scalars) -> State:
+    """The slots of the run that a rule changes, by key, given its sums over all shards."""
+    return {run_key(rule, name): x for name, x in rule.advance_run(xp, sums, c).items()}
 
 
 def observe(xp: Ops, rule: Rule, grad: Array, state: State, c: Scalars) -> State:

@@ -103,5 +103,14 @@ class Plan:
         rows = zip(parameters, routes, select_pruned(recipe.prune, parameters), strict=True)
         return cls(recipe, [Entry(p, r, rules[r], pruned, recipe.kahan) for p, r, pruned in rows])
 
+    @cached_property
+    def run_sharers(self) -> list[list[int]]:
+        """For each rule that has slots of the run, the entries that share them."""
+        by_name: dict[str, list[int]] = {}
+        for index, entry in enumerate(self.entries):
+            if entry.stacks and entry.rule.run_slots():
+                by_name.setdefault(entry.rule.name, []).append(index)
+        return list(by_name.values())
+
     def pruned(self) -> Iterator[tuple[int, Entry]]:
         return ((index, entry) for index, entry in enumerate(self.entries) if entry.pruned)

@@ -34,6 +34,13 @@ def route(recipe: Recipe, parameter: Parameter, group: int = 0) -> Route:
     return Route(group, override, isinstance(rule, MatrixRule) and not suits)
 
 
+def all_rules(recipe: Recipe) -> dict[Route, Rule]:
+    """Every rule that a parameter could take."""
+    patterns = (None, *(recipe.overrides or {}))
+    routes = (Route(0, pattern, companion) for pattern in patterns for companion in (False, True))
+    return {found: found.follow(recipe, recipe.rule) for found in routes}
+
+
 def check_routes(recipe: Recipe, parameters: Sequence[Parameter]) -> None:
     """Warn of the parts of a recipe that would have no effect on this model."""
     warn_unmatched("overrides", recipe.overrides or {}, parameters)

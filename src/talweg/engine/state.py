@@ -1,7 +1,7 @@
 """The schema of an optimiser's state, which is the same in every framework.
 
 Each parameter has a count of its own updates, and the arrays that `parameter_state` lists. The run
-has those of `run_state`. Allocation, validation, memory and sharding read this schema.
+has its counters and those of `run_state`. Allocation, validation, memory and sharding read this.
 """
 
 import math
@@ -11,6 +11,7 @@ from typing import Literal
 
 from talweg.engine.counters import Counters
 from talweg.engine.parameters import Parameter
+from talweg.engine.routing import all_rules
 from talweg.layout import Shape, View
 from talweg.ops import Array, Ops, host, work_dtype
 from talweg.recipe import Recipe
@@ -78,12 +79,24 @@ def parameter_state(
     return specs
 
 
-def run_state(recipe: Recipe, real: str) -> Mapping[str, ArraySpec]:
-    """The arrays of the whole run by key: its counters, in int32 or in the float type `real`."""
-    first = Counters(lr=recipe.rate(host, recipe.rule, 0))._asdict()
+def counter_specs(recipe: Recipe, real: str) -> Counters:
+    """Each counter is in int32 or in the float type `real`."""
+    first = Counters(lr=recipe.rate(host, recipe.rule, 0))
+    return Counters(*(ArraySpec((), "int32" if isinstance(x, int) else real, x) for x in first))
+
+
+def run_state(recipe: Recipe, real: str = "float64") -> Mapping[str, ArraySpec]:
+    """The slots of the whole run, by `run_key`."""
     return {
-        key: ArraySpec((), "int32" if isinstance(x, int) else real, x) for key, x in first.items()
+        run_key(rule, name): ArraySpec((), real, float(first), slot=name)
+        for rule in all_rules(recipe).values()
+        for name, first in rule.run_slots().items()
     }
+
+
+def run_key(rule: Rule, slot: str) -> str:
+    """Rules of one name share their run's slots, whatever their groups and settings."""
+    return f"{rule.name} {slot}"
 
 
 def _follows_its_shape(rule: Rule, name: str, rank: int) -> bool:

@@ -1,11 +1,12 @@
 """Refuses state that was made for another rule, other parameters or a newer format."""
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 from talweg.engine.plan import Entry
-from talweg.engine.state import FORMAT_VERSION, ArraySpec
+from talweg.engine.state import FORMAT_VERSION, ArraySpec, run_state
 from talweg.layout import View
+from talweg.recipe import Recipe
 
 
 def check_version(version: int, what: str) -> None:
@@ -69,6 +70,13 @@ def check_entry(
     """Raise ValueError for the first of the `differences`."""
     for difference in differences(entry, arrays, described, optional=optional, specs=specs):
         raise misfit(entry.name, difference)
+
+
+def check_run(recipe: Recipe, keys: Iterable[str]) -> None:
+    """Raise ValueError unless these are the keys of the run's slots."""
+    for key in sorted(run_state(recipe).keys() ^ set(keys)):
+        has = key in run_state(recipe)
+        raise misfit("the run", f"it lacks {key!r}" if has else f"there is no use for its {key!r}")
 
 
 def misfit(name: str, difference: str) -> ValueError:

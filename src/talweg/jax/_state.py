@@ -15,14 +15,14 @@ from talweg.engine.counters import Counters
 from talweg.engine.functional import OptimizerState
 from talweg.engine.parameters import describe
 from talweg.engine.plan import Entry, Plan
-from talweg.engine.routing import Route
+from talweg.engine.routing import all_rules
 from talweg.engine.state import FORMAT_VERSION, ArraySpec
-from talweg.engine.validation import check_entry, check_version, describe_view, misfit
+from talweg.engine.validation import check_entry, check_run, check_version, describe_view, misfit
 from talweg.jax._tree import Leaves, PyTree, name_of
 from talweg.layout import Shape, View
 from talweg.ops import Array
 from talweg.recipe import Recipe
-from talweg.rules.base import MatrixRule, Rule
+from talweg.rules.base import MatrixRule
 
 _CUT = re.compile(r"(\S+)(?: #(\d+))? of \((.*)\) by axes \((.*)\) as \((.*)\)(?: in (\d+)s)?")
 
@@ -37,6 +37,7 @@ class State(NamedTuple):
         masks: A mirrored tree if the recipe prunes, else None.
         carries: A mirrored tree if the recipe has `kahan`, else None.
         statistics: The other slots: by parameter, then by its `Treatment`, then by key.
+        run: The slots of the whole run.
     """
 
     format: dict[str, Array]
@@ -46,6 +47,7 @@ class State(NamedTuple):
     masks: PyTree
     carries: PyTree
     statistics: dict[str, dict[str, dict[str, Array]]]
+    run: dict[str, Array]
 
 
 class PrunerState(NamedTuple):
@@ -66,7 +68,7 @@ class Treatment(NamedTuple):
     def of(cls, recipe: Recipe, entry: Entry) -> Self:
         namesakes = [
             route
-            for route, rule in _rules(recipe).items()
+            for route, rule in all_rules(recipe).items()
             if isinstance(rule, MatrixRule) and rule.name == entry.rule.name
         ]
         twin = namesakes.index(entry.route) if entry.route in namesakes else 0
@@ -125,7 +127,8 @@ def build(plan: Plan, leaves: Leaves, state: OptimizerState) -> State:
         # `map_params` needs this structure to be a prefix of the real one, and a leaf is.
         statistics = jnp.zeros(())
     version = {f"version {FORMAT_VERSION}": jnp.full_like(state.counters.step, FORMAT_VERSION)}
-    return State(version, state.counters, state.counts, slots, masks, carries, statistics)
+    trees = slots, masks, carries, statistics
+    return State(version, state.counters, state.counts, *trees, state.run)
 
 
 def read(plan: Plan, state: State) -> OptimizerState:
@@ -138,14 +141,15 @@ def read(plan: Plan, state: State) -> OptimizerState:
         raise misfit(name, "there is no such parameter")
     if state.counts.shape != (len(plan.entries),):
         raise misfit(f"{len(plan.entries)} parameters", f"its counts are {state.counts.shape}")
-    return OptimizerState(state.counters, state.counts, arrays)
+    check_run(plan.recipe, state.run)
+    return OptimizerState(state.counters, state.counts, arrays, dict(state.run))
 
 
 def write(plan: Plan, like: State, state: OptimizerState) -> State:
     """The inverse of `read`. It keeps the containers of `like`, which the parameters may lack."""
     arrays = dict(zip((entry.name for entry in plan.entries), state.arrays, strict=True))
     new = map_arrays(lambda name, key, *_: arrays[name][key], like)
-    return new._replace(counters=state.counters, counts=state.counts)
+    return new._replace(counters=state.counters, counts=state.counts, run=state.run)
 
 
 def held(state: State) -> dict[str, Held]:
@@ -207,16 +211,9 @@ def _checked(entry: Entry, found: Held) -> dict[str, Array]:
     return found.arrays
 
 
-def _rules(recipe: Recipe) -> dict[Route, Rule]:
-    """Every rule that a parameter could take."""
-    patterns = (None, *(recipe.overrides or {}))
-    routes = (Route(0, pattern, companion) for pattern in patterns for companion in (False, True))
-    return {route: route.follow(recipe, recipe.rule) for route in routes}
-
-
 def _probes(recipe: Recipe) -> Iterator[Entry]:
     """A small matrix under each rule, and a vector under each that takes one."""
-    for route, rule in _rules(recipe).items():
+    for route, rule in all_rules(recipe).items():
         shapes: list[Shape] = [(2, 3)] if isinstance(rule, MatrixRule) else [(2, 3), (2,)]
         for shape in shapes:
             parameter = describe(["probe"], shape, "float32", channels_last=True)

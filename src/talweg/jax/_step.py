@@ -131,7 +131,7 @@ def _reduced(settings: Settings, grads: list[Array], averaged: bool) -> tuple[li
 def _check_needs_no_params(plan: Plan) -> None:
     for entry in plan.entries:
         reasons = {
-            type(entry.rule).__name__: entry.rule.reads_param,
+            type(entry.rule).__name__: entry.rule.reads_param or entry.rule.run_slots(),
             "pruning": entry.pruned,
             "Kahan compensation": entry.compensated,
         }

@@ -80,7 +80,7 @@ def arrays_for(saved: Saved, plan: Plan, places: Sequence[int]) -> list[np.ndarr
     own = state._replace(
         counts=state.counts[list(places)], arrays=[state.arrays[i] for i in places]
     )
-    ours = len(saved.keys) or 1 + len(state.counters) + sum(map(len, state.arrays))
+    ours = len(saved.keys) or 1 + sum(map(len, (state.counters, state.run, *state.arrays)))
     theirs = saved.arrays[HEAD + ours :]
     if dropped := [entry.name for i, entry in enumerate(whole.entries) if i not in matched]:
         # Keras keeps a row of averages and a row of accumulators, each with one for a variable.

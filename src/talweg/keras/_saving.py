@@ -18,7 +18,7 @@ from talweg.engine.functional import OptimizerState
 from talweg.engine.parameters import Parameter
 from talweg.engine.plan import Entry, Plan
 from talweg.engine.state import FORMAT_VERSION
-from talweg.engine.validation import check_entry, check_version, describe
+from talweg.engine.validation import check_entry, check_run, check_version, describe
 from talweg.keras._parameters import Variable
 from talweg.keras._state import HEAD, unflatten
 from talweg.layout import Layout
@@ -37,6 +37,7 @@ class Saved:
     Attributes:
         options: The arguments that decide which arrays Keras adds.
         first_rate: What the learning rate began as.
+        run_keys: Those of the run's slots.
         keys: In format 1, the names of the arrays that follow the head.
     """
 
@@ -44,6 +45,7 @@ class Saved:
     parameters: Sequence[Record]
     options: Mapping[str, Any]
     first_rate: float
+    run_keys: Sequence[str] = ()
     version: int = FORMAT_VERSION
     keys: Sequence[str] = ()
 
@@ -91,7 +93,7 @@ class Saved:
 
     def counters(self) -> Counters:
         """They have the same place in both formats."""
-        return unflatten([], self.arrays[HEAD:]).counters
+        return unflatten([], [], self.arrays[HEAD:]).counters
 
     def described(self) -> list[Parameter]:
         """The parameters as they were when the state was saved."""
@@ -113,9 +115,10 @@ class Saved:
         """
         if self.version == 1:
             return self._upgraded(plan, checked)
-        state = unflatten((p["keys"] for p in self.parameters), self.arrays[HEAD:])
+        state = unflatten(self.run_keys, (p["keys"] for p in self.parameters), self.arrays[HEAD:])
         for place in checked:
             check_entry(plan.entries[place], state.arrays[place], self.parameters[place])
+        check_run(plan.recipe, self.run_keys)
         return state
 
     def _upgraded(self, plan: Plan, checked: Sequence[int]) -> OptimizerState:

@@ -1,7 +1,7 @@
 """The order of the optimiser's variables, which is also the order of the arrays in a file.
 
-First comes the head: Keras' iterations and the learning rate. Then the counts, the counters and
-each parameter's arrays. Last come Keras' own averages and accumulators, if it keeps any.
+First comes the head: Keras' iterations and the learning rate. Then the counts, the counters,
+the run's slots and each parameter's arrays. Last come Keras' own averages and accumulators.
 """
 
 from collections.abc import Iterable, Iterator, Sequence
@@ -14,7 +14,7 @@ from talweg.engine import format1
 from talweg.engine.counters import Counters
 from talweg.engine.functional import OptimizerState, state_specs
 from talweg.engine.plan import Plan
-from talweg.engine.state import ArraySpec
+from talweg.engine.state import ArraySpec, run_state
 from talweg.keras._parameters import Variable
 from talweg.layout import View
 from talweg.ops import Array, Ops
@@ -27,14 +27,17 @@ def flatten(plan: Plan, state: OptimizerState) -> list[Any]:
     """The plan gives the order of the keys, because JAX sorts those of a dict that it returns."""
     tables = zip(plan.entries, state.arrays, strict=True)
     arrays = [table[key] for entry, table in tables for key in entry.state]
-    return [state.counts, *state.counters, *arrays]
+    return [state.counts, *state.counters, *map(state.run.get, run_state(plan.recipe)), *arrays]
 
 
-def unflatten(keys: Iterable[Iterable[str]], flat: Sequence[Any]) -> OptimizerState:
-    """The state at the front of `flat`, given the keys of each parameter's arrays."""
+def unflatten(
+    run_keys: Iterable[str], keys: Iterable[Iterable[str]], flat: Sequence[Any]
+) -> OptimizerState:
+    """The state at the front of `flat`, given the keys of the run and of each parameter."""
     items = iter(flat)
     counts, counters = next(items), Counters(*(next(items) for _ in Counters._fields))
-    return OptimizerState(counters, counts, [{key: next(items) for key in own} for own in keys])
+    run, *arrays = ({key: next(items) for key in own} for own in (run_keys, *keys))
+    return OptimizerState(counters, counts, arrays, run)
 
 
 def blueprint(
@@ -42,7 +45,7 @@ def blueprint(
 ) -> Iterator[tuple[str, ArraySpec, Variable, View | None]]:
     """For each flattened array: its name, its spec, and its parameter and view if it has them."""
     specs = state_specs(plan, real)
-    for name, spec in {"counts": specs.counts, **specs.counters._asdict()}.items():
+    for name, spec in {"counts": specs.counts, **specs.counters._asdict(), **specs.run}.items():
         yield name, spec, None, None
     for entry, param in zip(plan.entries, params, strict=True):
         for key, spec in entry.state.items():

@@ -11,7 +11,7 @@ import numpy as np
 from talweg.engine import memory
 from talweg.engine.parameters import Parameter
 from talweg.engine.plan import Plan
-from talweg.engine.state import ArraySpec
+from talweg.engine.state import ArraySpec, run_state
 from talweg.keras import _hooks, _loading, _state
 from talweg.keras._arguments import STATEFUL_OPTIONS
 from talweg.keras._backends import backend
@@ -104,7 +104,7 @@ class StatefulOptimizer(keras.optimizers.Optimizer):
         for variable in self.variables[HEAD:]:
             _hooks.attribute(self, "_tracker").untrack(variable)
         added = [self._add(*row) for row in _state.blueprint(plan, params, backend.real())]
-        state = _state.unflatten((entry.state for entry in plan.entries), added)
+        state = _state.unflatten(run_state(plan.recipe), (x.state for x in plan.entries), added)
         self._executor = backend.Executor(
             plan, params, state, self._learning_rate, self._first_rate, self._jit
         )
@@ -154,7 +154,8 @@ class StatefulOptimizer(keras.optimizers.Optimizer):
         if self._pending is not None:
             self._pending.saved.with_head(arrays).write(store)
         else:
-            Saved(arrays, records, options, self._first_rate).write(store)
+            run = list(run_state(self.recipe))
+            Saved(arrays, records, options, self._first_rate, run).write(store)
 
     def load_own_variables(self, store: Any) -> None:
         """Go on from the saved state, or start afresh if it is for other variables.

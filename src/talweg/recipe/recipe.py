@@ -54,6 +54,12 @@ class Recipe(Config):
         lowest = min(self.schedule._samples()) if self.schedule else 0
         if lowest < 0:
             raise ValueError(f"Recipe: schedule must stay at least 0, but it reaches {lowest:g}")
+        for rule in (self.rule, *(self.overrides or {}).values()):
+            if self.lazy and rule.run_slots():
+                raise ValueError(
+                    f"Recipe: lazy=True cannot serve {type(rule).__name__}, which sums over all "
+                    "the weights in every step"
+                )
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Recipe) and self._identity() == other._identity()

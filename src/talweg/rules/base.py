@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from types import SimpleNamespace
-from typing import ClassVar, Self, TypeAlias
+from typing import ClassVar, Literal, Self, TypeAlias
 
 from talweg._config import Config, hints
 from talweg.layout import Layout, Shape, View
@@ -19,10 +19,13 @@ In a stack of blocks from several parameters, a number may be an array of shape 
 
 @dataclass(frozen=True)
 class Slot:
-    """One array of state: its shape and first value. It is float32, or float64 like its weight."""
+    """One array of state: its shape and first value. It is float32, or float64 like its weight.
+
+    With `fill="param"` it starts as a copy of the parameter, and must have its shape.
+    """
 
     shape: Shape
-    fill: float = 0.0
+    fill: float | Literal["param"] = 0.0
 
 
 class Rule(Config, family="rule"):
@@ -55,6 +58,25 @@ class Rule(Config, family="rule"):
     ) -> tuple[Array, State]:
         """What to add to the parameter, and the slots that changed."""
         raise NotImplementedError
+
+    def run_slots(self) -> dict[str, float]:
+        """The numbers that all of the rule's parameters share, with their first values.
+
+        A rule that has any also defines `summands` and `advance_run`. Each of these methods, and
+        `update`, finds them among its scalars.
+        """
+        return {}
+
+    def summands(self, xp: Ops, grad: Array, param: Array, state: State, c: Scalars) -> State:
+        """For some of the run's slots, an array to sum over all parameters and shards.
+
+        It is element-wise, and may be given a shard. A rule that has a view is given no `state`.
+        """
+        return {}
+
+    def advance_run(self, xp: Ops, sums: State, c: Scalars) -> State:
+        """The run's slots that change, given the sum for each. `update` then sees the new ones."""
+        return {}
 
     @property
     def reads_param(self) -> bool:

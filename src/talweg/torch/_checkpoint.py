@@ -16,7 +16,7 @@ from talweg.engine import validation
 from talweg.engine.counters import Counters
 from talweg.engine.plan import Entry
 from talweg.engine.state import FORMAT_VERSION
-from talweg.recipe import foreign
+from talweg.recipe import Recipe, foreign
 from talweg.rules.base import Rule
 from talweg.schedules import Schedule
 from talweg.torch._groups import SCHEDULES, STEP, Group, GroupRules
@@ -36,6 +36,7 @@ class Saved(NamedTuple):
     groups: list[Group]
     tables: list[ParameterState]
     counters: Counters
+    run: dict[str, float]
     base_lr: float
     described: list[Any] | None
 
@@ -57,6 +58,7 @@ def complete(
         record = {
             _VERSION: FORMAT_VERSION,
             "tally": training.counter.settle()._asdict(),
+            "run": training.counter.run,
             "base_lr": training.rules.base_lr,
             "lr_is_factor": isinstance(rule.lr, Schedule),
             "parameters": [described.get(position) for position in group["params"]],
@@ -95,10 +97,13 @@ def take_apart(state_dict: Mapping[str, Any], groups: Sequence[Group], rules: Gr
         for group, old, rule, record in zip(groups, saved, rules.rules, records, strict=True)
     ]
     described = [each for record in records for each in record["parameters"]]
-    return Saved(merged, tables, Counters(**records[0]["tally"]), records[0]["base_lr"], described)
+    counters, run = Counters(**records[0]["tally"]), records[0].get("run", {})
+    return Saved(merged, tables, counters, run, records[0]["base_lr"], described)
 
 
-def check(saved: Saved, entries: Mapping[int, Entry], sources: Sequence[Mapping[str, Any]]) -> None:
+def check(
+    saved: Saved, recipe: Recipe, entries: Mapping[int, Entry], sources: Sequence[Mapping[str, Any]]
+) -> None:
     """Raise unless each parameter's saved state is what its entry declares.
 
     `sources` has the saved group of each position.
@@ -111,6 +116,7 @@ def check(saved: Saved, entries: Mapping[int, Entry], sources: Sequence[Mapping[
         source = sources[position] if was is None else None
         for difference in _differences(entry, saved.tables[position], was, source, names):
             raise validation.misfit(entry.name, difference)
+    validation.check_run(recipe, saved.run)
 
 
 def place_others(table: ParameterState, entry: Entry, param: Tensor) -> None:
@@ -191,6 +197,5 @@ def _from_foreign(
         merged.append(_merge(group, settings, rule, lr_is_factor=False))
     renamed = [foreign.slots(table) for table in tables]
     step = max((int(table["step"]) for table in renamed if "step" in table), default=0)
-    return Saved(
-        merged, renamed, Counters(step=step, lr=float(merged[0]["lr"])), rules.base_lr, None
-    )
+    counters = Counters(step=step, lr=float(merged[0]["lr"]))
+    return Saved(merged, renamed, counters, {}, rules.base_lr, None)

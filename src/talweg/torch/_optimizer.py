@@ -136,7 +136,7 @@ class Optimizer(torch.optim.Optimizer):
         """A table of each parameter's rule, layout, blocks, state bytes and execution path."""
         executor, training = self._executor(), self._training
         with torch.no_grad():
-            paths = executor.paths(training.rules.rule, training.counter.settle().step)
+            paths = executor.paths(training.rules.rule, training.counter)
         return report.explain(
             executor.plan.entries,
             paths,
@@ -202,7 +202,7 @@ class Optimizer(torch.optim.Optimizer):
         rules.read(saved.groups)
         sources = [group for group in state_dict["param_groups"] for _ in group["params"]]
         entries = training.entries(rules, saved.tables)
-        _checkpoint.check(saved, entries, sources)
+        _checkpoint.check(saved, self.recipe, entries, sources)
         for position, entry in entries.items():
             _checkpoint.place_others(
                 saved.tables[position], entry, training.parameters.params[position]
@@ -210,7 +210,8 @@ class Optimizer(torch.optim.Optimizer):
 
         for group, new in zip(self.param_groups, saved.groups, strict=True):
             group.update({k: x if k == "params" else copy.deepcopy(x) for k, x in new.items()})
-        training.rules, training.counter = rules, StepCounter(saved.counters, self.recipe.guarded)
+        training.rules = rules
+        training.counter = StepCounter(self.recipe, saved.counters, saved.run)
         training.stamp(self.param_groups)
         training.release()
         positions = {key for group in state_dict["param_groups"] for key in group["params"]}

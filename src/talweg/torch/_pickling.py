@@ -29,6 +29,7 @@ def to_record(training: Training) -> dict[str, Any]:
         "fused": training.compilation.fused,
         "base_lr": training.rules.base_lr,
         "counters": training.counter.settle()._asdict(),
+        "run": training.counter.run,
         "parameters": list(map(astuple, training.parameters.described)),
         "places": list(training.parameters.places.items()),
         "owners": training.owners,
@@ -47,7 +48,7 @@ def from_record(record: dict[str, Any], process_group: Any = None) -> Training:
             damage = f"this pickle has only rank {ranks[0]}'s share of state that was divided"
     training = Training(recipe, record["layouts"], record["fused"], process_group)
     training.rules, training.owners = GroupRules(recipe, record["base_lr"]), dict(record["owners"])
-    training.counter = StepCounter(Counters(**record["counters"]), recipe.guarded, damage)
+    training.counter = StepCounter(recipe, Counters(**record["counters"]), record["run"], damage)
     described = [
         Parameter(names, Layout(*layout), *rest) for names, layout, *rest in record["parameters"]
     ]
@@ -70,6 +71,7 @@ def record_of_format_1(state: dict[str, Any]) -> dict[str, Any]:
         "fused": state.pop("_fused"),
         "base_lr": groups.base_lr,
         "counters": dict(zip(Counters._fields, books, strict=True)),
+        "run": {},
         "parameters": list(map(astuple, roster.described)),
         "places": [(param, place) for place, param in enumerate(roster.params)],
         "owners": {},

@@ -12,10 +12,8 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
-from talweg.engine.counters import Counters
 from talweg.engine.parameters import Parameter
 from talweg.engine.plan import Entry, Plan
-from talweg.ops import host
 from talweg.recipe import Recipe, foreign
 from talweg.schedules import Schedule
 from talweg.torch._distributed import shards
@@ -39,8 +37,7 @@ class Training:
     ) -> None:
         self.recipe, self.layouts, self.process_group = recipe, dict(layouts), process_group
         self.rules, self.parameters = GroupRules(recipe), ParameterTable(recipe, self.layouts)
-        first = Counters(lr=float(recipe.rate(host, recipe.rule, 0)))
-        self.counter, self.compilation = StepCounter(first, recipe.guarded), Compilation(fused)
+        self.counter, self.compilation = StepCounter(recipe), Compilation(fused)
         self.owners: dict[str, int] = {}
         """By name, the rank that holds each state that is divided."""
         self.added: dict[Tensor, Parameter | None] = {}
@@ -192,7 +189,9 @@ class Training:
         rules = (*self.rules.rules, *(recipe.overrides or {}).values())
         if recipe.schedule or any(isinstance(rule.lr, Schedule) for rule in rules):
             return "schedule"
-        parts = {"clip": recipe.clip, "guard": recipe.guarded, "pruning": recipe.prune}
+        parts: dict[str, object] = {"clip": recipe.clip, "guard": recipe.guarded}
+        parts["pruning"] = recipe.prune
+        parts |= {type(rule).__name__: rule.run_slots() for rule in rules}
         return next(filter(parts.get, parts), None)
 
     def _present(self) -> set[int]:

@@ -71,13 +71,13 @@ class Executor(_executor.Executor):
         self._compilation = Compilation(fused=bool(self.jit))
         self._bound: in_place.Executor | None = None
         self._tensors: list[Array] = []
-        self._counter = StepCounter(Counters(), self.plan.recipe.guarded)
-        for variable in (self.rate, self.state.counts, *self.state.counters):
+        self._counter = StepCounter(self.plan.recipe)
+        for variable in (self.rate, self.state.counts, *self._of_the_run()):
             variable.value.data = variable.value.data.cpu()
 
     @torch.no_grad()
     def paths(self) -> list[str]:
-        return self._bind().paths(self._rules(), self._counter.step)
+        return self._bind().paths(self._rules(), self._counter)
 
     @torch.compiler.disable
     @torch.no_grad()
@@ -90,7 +90,8 @@ class Executor(_executor.Executor):
                 variable.assign(variable.value.clone())
         bound, counters = self._bind(), Counters(*(x.tolist() for x in self.counters()))
         bound.state.counts[:] = self.state.counts.value.tolist()
-        self._counter = StepCounter(counters, self.plan.recipe.guarded)
+        run = {key: x.value.tolist() for key, x in self.state.run.items()}
+        self._counter = StepCounter(self.plan.recipe, counters, run)
         try:
             bound.step(self.aligned(grads), self._rules(), self._counter, clipped_norm=clipped_norm)
         finally:
@@ -111,9 +112,13 @@ class Executor(_executor.Executor):
     def _publish(self) -> None:
         """Write the outcome of the last step into the variables."""
         assert self._bound is not None
-        for variable, value in zip(self.state.counters, self._counter.settle(), strict=True):
+        values = *self._counter.settle(), *map(self._counter.run.get, self.state.run)
+        for variable, value in zip(self._of_the_run(), values, strict=True):
             variable.value.fill_(value)
         self.state.counts.value.copy_(torch.from_numpy(self._bound.state.counts))
+
+    def _of_the_run(self) -> list[Variable]:
+        return [*self.state.counters, *self.state.run.values()]
 
     def _rules(self) -> Rules:
         recipe, scale = self.plan.recipe, self.scale().tolist()

@@ -13,6 +13,7 @@ from talweg.engine.plan import Plan
 from talweg.engine.routing import Route
 from talweg.ops import host
 from talweg.ops.torch import xp
+from talweg.rules.base import State
 from talweg.torch import _kernels, _modes
 from talweg.torch._distributed import shards
 from talweg.torch._distributed.collectives import Collectives
@@ -25,6 +26,7 @@ from talweg.torch._step.inputs import Rules, StepInputs
 from talweg.torch._step.interrupts import Uninterrupted
 from talweg.torch._step.jobs import Task, Weights
 from talweg.torch._step.masks import Masks
+from talweg.torch._step.run_slots import advance_run
 from talweg.torch._step.state import InPlaceState, ParameterState
 from talweg.torch._step.step_counter import Outcome, StepCounter
 from talweg.torch._step.tensors import TensorList
@@ -130,15 +132,19 @@ class Executor:
             rate = float(recipe.rate(host, rules(MAIN), step))
             with Uninterrupted():
                 if verdict.ok is not False:
-                    inputs = StepInputs(recipe, rules, step, self.state.counts.tolist(), verdict)
+                    inputs = self._inputs(rules, step, counter.run, verdict)
+                    if self.plan.run_sharers:
+                        run = advance_run(self.plan, weights, self.state, inputs, self.ownership)
+                        inputs = self._inputs(rules, step, run, verdict)
                     outcome = Outcome(*outcome[:2], *self._apply(weights, inputs, counter))
+                    counter.run = inputs.run
                 counter.count(self.state.counts, present, rate, outcome)
         return norm
 
-    def paths(self, rules: Rules, step: int) -> list[str]:
+    def paths(self, rules: Rules, counter: StepCounter) -> list[str]:
         """How each entry is updated, given a gradient like its last one."""
         verdict = Verdict(1.0 if self.plan.recipe.clip else None)
-        inputs = StepInputs(self.plan.recipe, rules, step, self.state.counts.tolist(), verdict)
+        inputs = self._inputs(rules, counter.settle().step, counter.run, verdict)
         paths = {}
         for owned, batcher in self._rounds:
             weights = self._weights(TensorList(self._locals))
@@ -166,6 +172,9 @@ class Executor:
             sum(shards.local(x, x).nbytes for key, x in own.items() if key != "step")
             for own in self.state.own
         ]
+
+    def _inputs(self, rules: Rules, step: int, run: State, verdict: Verdict) -> StepInputs:
+        return StepInputs(self.plan.recipe, rules, step, self.state.counts.tolist(), run, verdict)
 
     def _local(self, arrays: Iterable[Any]) -> list[Any]:
         found = list(arrays)

@@ -17,7 +17,7 @@ from talweg.engine.phases import Verdict
 from talweg.engine.routing import Route
 from talweg.ops import host
 from talweg.recipe import Recipe
-from talweg.rules.base import Rule, Scalars, is_zero
+from talweg.rules.base import Rule, Scalars, State, is_zero
 from talweg.schedules import Schedule
 from talweg.torch._kernels.trace import Trace
 
@@ -31,18 +31,16 @@ class Inputs(NamedTuple):
     """Everything that an update takes besides the arrays.
 
     If it `varies`, any number may be an array with one value for each member of the job.
-    `observed` skips `Rule.observe`.
     """
 
     rule: Rule
     c: Scalars
     verdict: Verdict
     varies: bool = False
-    observed: bool = False
 
     def form(self) -> tuple[Any, ...]:
         """Two inputs of one rule with the same form are served by the same program."""
-        values = (self.observed, *vars(self.c).values(), *self.verdict)
+        values = (*vars(self.c).values(), *self.verdict)
         return tuple([x if isinstance(x, _FLAGS) else type(x) for x in values])
 
     def number(self, path: Any) -> Any:
@@ -72,17 +70,23 @@ class Inputs(NamedTuple):
             {k: swap(x, part, k) for k, x in table.items()} for part, table in tables
         )
         parts = self.rule.with_settings(**rule), Scalars(**c), Verdict(**verdict)
-        return Inputs(*parts, self.varies, self.observed)
+        return Inputs(*parts, self.varies)
 
 
 class StepInputs:
     """Makes the inputs of each job in one step. `counts` has those of all entries."""
 
     def __init__(
-        self, recipe: Recipe, rules: Rules, step: int, counts: list[int], verdict: Verdict
+        self,
+        recipe: Recipe,
+        rules: Rules,
+        step: int,
+        counts: list[int],
+        run: State,
+        verdict: Verdict,
     ) -> None:
         self._recipe, self._rules, self.step, self.verdict = recipe, rules, step, verdict
-        self.counts = counts
+        self.counts, self.run = counts, run
         self._all_equal = not counts or counts.count(counts[0]) == len(counts)
         self._known: dict[object, Inputs] = {}
 
@@ -96,20 +100,24 @@ class StepInputs:
         counts = [self.counts[i] for i in (indices[:1] if self._all_equal else indices)]
         same_count = counts.count(counts[0]) == len(counts)
         if same_count and len(routes) == 1:
-            if (key := (routes[0], counts[0], device)) not in self._known:
-                rule = self._rules(routes[0])
-                c = phases.scalars(host, rule, self._rate(rule), counts[0])
-                self._known[key] = Inputs(rule, c, self._verdict_on(device))
-            return self._known[key]
+            return self.of_one(indices[0], routes[0], device)
         rules = list(map(self._rules, routes))
         rule = rules[0].with_settings(**_stacked_settings(rules))
         scheduled = isinstance(rule.lr, Schedule)
         rate = _stacked(list(map(self._rate, rules))) if scheduled else self._rate(rule)
+        count = counts[0] if same_count else np.array(counts)
         try:
-            c = phases.scalars(host, rule, rate, counts[0] if same_count else np.array(counts))
+            c = phases.scalars(host, rule, rate, count, self.run)
         except (TypeError, ValueError):  # it branches on a number, or hands one to `math`
             return None
         return Inputs(rule, c, self._verdict_on(device), varies=True)
+
+    def of_one(self, index: int, route: Route, device: torch.device) -> Inputs:
+        if (key := (route, self.counts[index], device)) not in self._known:
+            rule = self._rules(route)
+            c = phases.scalars(host, rule, self._rate(rule), self.counts[index], self.run)
+            self._known[key] = Inputs(rule, c, self._verdict_on(device))
+        return self._known[key]
 
     def _rate(self, rule: Rule) -> Any:
         rate = self._recipe.rate(host, rule, self.step)

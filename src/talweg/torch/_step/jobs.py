@@ -191,8 +191,6 @@ class StackedJob(Job):
         return Stack(shape, self.like.device, np.repeat(np.arange(len(lengths)), lengths))
 
     def _prepare(self, weights: Weights, inputs: Inputs) -> Task:
-        if _refreshes(inputs) and refresh.is_uniform(inputs.c):
-            inputs = inputs._replace(observed=True)
         program = self._program(inputs)
         if isinstance(program, str):
             return Task(self, partial(self._run, weights, inputs, self._eager), eager=program)
@@ -204,45 +202,45 @@ class StackedJob(Job):
     def _run(
         self, weights: Weights, inputs: Inputs, stage: Callable[..., Staged], failures: list[Tensor]
     ) -> list[Staged]:
-        """After a refresh, the update works on the new slots, which are copied in after it."""
+        """The update is staged with the refreshed blocks in place, and then they are put back."""
         if not _refreshes(inputs):
-            return [stage(weights, inputs, self.slots)]
-        fresh = self._refresh(weights, inputs, failures)
-        copies = _staged(fresh, {key: self.slots[key].copy_ for key in fresh})
-        return [joined(stage(weights, inputs, self.slots | fresh), copies)]
+            return [stage(weights, inputs)]
+        new, old = [], []
+        for blocks, slots, failed in self._refresh(weights, inputs):
+            failures.append(failed)
+            for key, x in slots.items():
+                before, write = self.slots[key][blocks].clone(), self.slots[key].__setitem__
+                x = inputs.verdict.keep(xp, xp.astype(x, self.like.work), before)
+                new.append(Staged(partial(write, blocks, x), x.nbytes))
+                old.append(Staged(partial(write, blocks, before)))
+        try:
+            joined(*new).commit()
+            return [joined(*new, stage(weights, inputs))]
+        finally:
+            joined(*old).commit()
 
-    def _refresh(self, weights: Weights, inputs: Inputs, failures: list[Tensor]) -> State:
+    def _refresh(self, weights: Weights, inputs: Inputs) -> Iterator[refresh.Renewal]:
         rule, c, verdict = inputs[:3]
         assert isinstance(rule, Preconditioner)
-        work = self.like.work
 
         def gradients(members: Iterable[int]) -> Tensor:
             stack = gather([self.members[i] for i in members], weights["grad"])
-            return verdict.clip(xp, stack, work)
+            return verdict.clip(xp, stack, self.like.work)
 
-        new, failed = refresh.refresh(rule, self.slots, gradients, c, self._stack, work)
-        failures.append(failed)
-        fresh = {}
-        for key, x in new.items():
-            x = verdict.keep(xp, xp.astype(x, work), self.slots[key])
-            fresh[key] = x.clone() if x is self.slots[key] else x.contiguous()
-        return fresh
+        return refresh.refresh(rule, self.slots, gradients, c, self._stack, self.like.work)
 
-    def _fused(
-        self, program: Program, prepared: Prepared, weights: Weights, _: Inputs, state: State
-    ) -> Staged:
+    def _fused(self, program: Program, prepared: Prepared, weights: Weights, _: Inputs) -> Staged:
         if not self.like.gathered:
-            return program.stage(prepared, self._grid, state)
+            return program.stage(prepared, self._grid, self.slots)
         stacks = {key: gather(self.members, weights[key]).contiguous() for key in self.types}
-        staged = program.stage(prepared, self._grid, stacks | state)
+        staged = program.stage(prepared, self._grid, stacks | self.slots)
         written = {key: stacks[key] for key in _WRITTEN if key in stacks}
         back = _staged(written, {k: partial(scatter, self.members, weights[k]) for k in written})
         return joined(staged, back._replace(held_bytes=sum(x.nbytes for x in stacks.values())))
 
-    def _eager(self, weights: Weights, inputs: Inputs, state: State) -> Staged:
-        new = self._update(
-            inputs, {k: gather(self.members, weights[k]) for k in self.types} | state
-        )
+    def _eager(self, weights: Weights, inputs: Inputs) -> Staged:
+        stacks = {key: gather(self.members, weights[key]) for key in self.types}
+        new = self._update(inputs, stacks | self.slots)
 
         def add(delta: Tensor) -> None:
             """Member by member, since two of them may share their memory."""
@@ -251,7 +249,7 @@ class StackedJob(Job):
                 param = weights["param"][member.entry]
                 member.write(param, (member.read(param) + part).to(param.dtype))
 
-        write: dict[str, Any] = {key: x.copy_ for key, x in state.items()}
+        write: dict[str, Any] = {key: x.copy_ for key, x in self.slots.items()}
         write |= {"param": add, "carry": partial(scatter, self.members, weights["carry"])}
         return _staged(new, write)
 

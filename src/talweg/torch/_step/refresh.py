@@ -1,8 +1,9 @@
 """A preconditioner's refresh on a stack, of which only some blocks may be due."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -21,45 +22,36 @@ Gradients = Callable[[Iterable[int]], Tensor]
 """The stacked gradients of some members of a job, as a rule should see them."""
 
 
-def is_uniform(c: Scalars) -> bool:
-    """Whether all members have the same flags, and so are refreshed at once or not at all."""
-    return not _flags(c)
+class Renewal(NamedTuple):
+    """New `slots` for the `blocks` at these places of a stack, and on how many a solver failed."""
+
+    blocks: Tensor | slice
+    slots: State
+    failures: Tensor
 
 
 def refresh(
     rule: Preconditioner, state: State, gradients: Gradients, c: Scalars, stack: Stack, dtype: str
-) -> tuple[State, Tensor]:
-    """The refreshed slots of the whole stack, and the number of blocks on which a solver failed.
+) -> Iterator[Renewal]:
+    """Blocks with the same flags are refreshed together, so that the rule may branch on them.
 
-    If `c` is uniform, the observed slots come with them. Otherwise only the blocks that are due
-    are observed here, and the update has yet to observe them all.
+    Those that are due observe the gradient first, which the update then does again for them all.
     """
-    flags, weights = _flags(c), math.prod(stack.shape[1:])
-    c = Scalars(**{k: stack.spread(x, dtype) if _varies(x) else x for k, x in vars(c).items()})
-
-    def observe(members: Iterable[int], state: State, c: Scalars) -> State:
-        if type(rule).observe is Preconditioner.observe:
-            return {}
-        return phases.observe(xp, rule, gradients(members), state, c)
-
-    if not flags:
-        observed = observe(range(stack.owners[-1] + 1), state, c)
-        new, failed = _on_threads(rule, state | observed, c, weights)
-        return observed | new, failed.sum()
-    # Blocks with the same flags are refreshed together, so that the rule may branch on them.
-    rows, failures = np.stack(list(flags.values()), 1), []
-    new = {key: state[key].clone() for key in rule.refreshed}
-    for row in np.unique(rows[flags["refresh"]] if "refresh" in flags else rows, axis=0):
+    flags = {key: x for key, x in vars(c).items() if _varies(x) and x.dtype == bool}
+    numbers = {key: stack.spread(x, dtype) if _varies(x) else x for key, x in vars(c).items()}
+    everyone = np.ones(stack.owners[-1] + 1, bool)
+    flags = {"refresh": everyone} | flags
+    rows = np.stack(list(flags.values()), 1)
+    for row in np.unique(rows[flags["refresh"]], axis=0):
         members = (rows == row).all(1)
-        index = upload(np.flatnonzero(members[stack.owners]), stack.device)
-        alike = vars(c) | dict(zip(flags, row.tolist(), strict=True))
-        some, numbers = _taken(state, index), Scalars(**_taken(alike, index))
-        some |= observe(np.flatnonzero(members).tolist(), some, numbers)
-        part, failed = _on_threads(rule, some, numbers, weights)
-        for key in rule.refreshed:
-            new[key][index] = xp.astype(part[key], dtype)
-        failures.append(failed.sum())
-    return new, torch.stack(failures).sum()
+        places = np.flatnonzero(members[stack.owners])
+        blocks = slice(None) if members.all() else upload(places, stack.device)
+        alike = Scalars(**_taken(numbers | dict(zip(flags, row.tolist(), strict=True)), blocks))
+        some = _taken(state, blocks)
+        if type(rule).observe is not Preconditioner.observe:
+            some |= phases.observe(xp, rule, gradients(np.flatnonzero(members)), some, alike)
+        new, failed = _on_threads(rule, some, alike, math.prod(stack.shape[1:]))
+        yield Renewal(blocks, new, failed.sum())
 
 
 def _on_threads(
@@ -80,10 +72,6 @@ def _on_threads(
 
 def _taken(table: State, index: Tensor | slice) -> State:
     return {key: x[index] if isinstance(x, Tensor) else x for key, x in table.items()}
-
-
-def _flags(c: Scalars) -> dict[str, np.ndarray]:
-    return {key: x for key, x in vars(c).items() if _varies(x) and x.dtype == bool}
 
 
 def _varies(x: object) -> bool:

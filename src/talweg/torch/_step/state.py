@@ -43,6 +43,8 @@ class InPlaceState:
         self._entries, self._params, self._borrowed = entries, params, borrowed
         for entry, table in zip(entries, tables, strict=True):
             check_table(entry, table)
+        for entry, param, table in zip(entries, params, tables, strict=True):
+            _copy_parameter(entry, param, table)
         self.counts = np.array([int(table.get("step", 0)) for table in tables], np.int64)
         self.own: list[State] = [{} for _ in entries]
         """The tensors of each table that are the step's."""
@@ -133,13 +135,10 @@ class InPlaceState:
         return shards.local(shown, like).detach()
 
     def _fill(self, new: Tensor, index: int, key: str, old: Tensor | None) -> None:
-        entry, param = self._entries[index], self._params[index]
         if old is not None:
             new.copy_(old)
-        elif isinstance(fill := entry.state[key].fill, str):
-            new.copy_(entry.state[key].initial(xp, shards.local(param, param), entry.view))
-        else:
-            new.fill_(fill)
+        elif not new.is_meta:
+            new.fill_(self._entries[index].state[key].fill)
 
     def _old(self, index: int, key: str) -> Any:
         old = self._tables[index].get(key)
@@ -162,6 +161,14 @@ def check_table(entry: Entry, table: Mapping[str, Any]) -> None:
             f"{entry.name} has the state {sorted(found)}, and needs {sorted(entry.state)}"
         )
     check_entry(entry, {k: x for k, x in found.items() if k in entry.state}, optional=entry.state)
+
+
+def _copy_parameter(entry: Entry, param: Tensor, table: ParameterState) -> None:
+    """Make the slots that start as a copy of it. All ranks gather a matrix for its owner."""
+    if copies := {key: spec for key, spec in entry.state.items() if isinstance(spec.fill, str)}:
+        source = shards.whole(param) if entry.view else param
+        for key in copies.keys() - table.keys():
+            table[key] = copies[key].initial(xp, source, entry.view)
 
 
 def _fits(old: Tensor, wanted: Tensor, device: torch.device) -> bool:

@@ -1,6 +1,7 @@
 """Keeps a run's counters without waiting for the device."""
 
 import math
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -8,7 +9,9 @@ import torch
 from torch import Tensor
 
 from talweg.engine.counters import Counters
+from talweg.engine.state import run_state
 from talweg.ops import host
+from talweg.recipe import Recipe
 from talweg.torch import _kernels
 
 
@@ -32,11 +35,20 @@ class _Pending(NamedTuple):
 class StepCounter:
     """A step on an accelerator is counted as applied, and its outcome is read one step later.
 
-    `damage` says why the state is not that of a whole step, if it is not.
+    Without `counters` and the slots of the `run`, it starts from the beginning. `damage` says why
+    the state is not that of a whole step, if it is not.
     """
 
-    def __init__(self, counters: Counters, guarded: bool, damage: str | None = None) -> None:
-        self._counters, self._guarded, self.damage = counters, guarded, damage
+    def __init__(
+        self,
+        recipe: Recipe,
+        counters: Counters | None = None,
+        run: Mapping[str, float] | None = None,
+        damage: str | None = None,
+    ) -> None:
+        self._counters = counters or Counters(lr=float(recipe.rate(host, recipe.rule, 0)))
+        self.run = {key: spec.fill for key, spec in run_state(recipe).items()} | dict(run or {})
+        self._guarded, self.damage = recipe.guarded, damage
         self._pending: _Pending | None = None
 
     @property

@@ -24,7 +24,7 @@ def update(xp: Ops, inputs: Inputs, arrays: State, work: str, stored_as: str) ->
     rule, c, verdict = inputs[:3]
     grad, param = verdict.clip(xp, arrays["grad"], work), xp.astype(arrays["param"], work)
     state = {key: x for key, x in arrays.items() if key not in WEIGHT_KEYS}
-    new = {} if inputs.observed else phases.observe(xp, rule, grad, state, c)
+    new = phases.observe(xp, rule, grad, state, c)
     delta, changed = rule.update(xp, grad, param, state | new, c)
     delta, carry = phases.finish(xp, delta, param, stored_as, *map(arrays.get, ("mask", "carry")))
     new |= changed if carry is None else changed | {"carry": carry}
