@@ -6,6 +6,7 @@ import dataclasses
 import pickle
 import types
 import typing
+from collections.abc import Mapping
 from pathlib import Path
 
 import pytest
@@ -16,6 +17,7 @@ import talweg as tw
 from talweg import schedules as s
 from talweg._config import Config, hints
 from talweg._config.checks import allowed
+from talweg.rules import Rate
 
 FIXTURES = Path(__file__).parent / "fixtures/format1"
 SUFFIXES = ["yaml", "json", "toml"]
@@ -177,6 +179,8 @@ def draw_value(random, hint, depth):
     if origin is tuple:
         items = args[:1] * random.randint(1, 2) if args[-1] is ... else args
         return tuple(draw_value(random, item, depth) for item in items)
+    if option == Mapping[str, object]:  # an override's table
+        return {"lr": draw_value(random, Rate, depth), "split": random.choice([2, (3, 1)])}
     if origin:
         return {draw_value(random, str, depth): draw_value(random, args[1], depth) for _ in "ab"}
     if issubclass(option, Config):

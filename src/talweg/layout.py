@@ -21,10 +21,13 @@ class Layout:
     `b` marks a batch of independent matrices, `o` outputs and `i` inputs; any other letter is
     spatial and joins the inputs. A dense weight is "oi" in torch and "io" in Keras and Flax, and a
     convolution "oihw" and "hwio". The canonical order is that of torch: b, o, i, spatial.
+
+    `parts` has the number of outputs of each matrix that is fused into it, if there are several.
     """
 
     shape: Shape
     axes: str
+    parts: Shape = ()
 
     @cached_property
     def order(self) -> tuple[int, ...]:
@@ -46,7 +49,7 @@ class Layout:
 
     def matrices(self, block_size: int | None = None) -> "View":
         """The canonical view, with each axis cut into pieces of `block_size` and a remainder."""
-        return View(self.shape, self.order, self.dims, block_size)
+        return View(self.shape, self.order, self.dims, block_size, self.parts)
 
 
 @dataclass(frozen=True)
@@ -72,13 +75,15 @@ class View:
 
     The parameter's axes are put in `order` and reshaped to `dims`. Blocks are never padded, which
     would add false eigenvalues, so `block_size` makes up to four stacks: the whole blocks, and
-    those along the right edge, along the bottom edge and in the corner.
+    those along the right edge, along the bottom edge and in the corner. Where the rows come in
+    `parts`, each part is cut by itself.
     """
 
     shape: Shape
     order: tuple[int, ...]
     dims: Shape
     block_size: int | None = None
+    parts: Shape = ()
 
     @cached_property
     def stacks(self) -> tuple[Shape, ...]:
@@ -143,14 +148,15 @@ class View:
         return list(itertools.product(self._cuts(-2), self._cuts(-1)))
 
     def _cuts(self, axis: int) -> list[Cut]:
-        length = self.dims[axis]
-        size = self.block_size or length
-        count, rest = divmod(length, size)
-        return [
-            cut
-            for cut in (Cut(0, count, size), Cut(count * size, 1, rest))
-            if cut.count and cut.size
-        ]
+        pieces: list[int] = []
+        for length in self.parts if axis == -2 and self.parts else [self.dims[axis]]:
+            size = self.block_size or length
+            pieces += [size] * (length // size) + [length % size] * bool(length % size)
+        cuts, start = [], 0
+        for size, run in itertools.groupby(pieces):
+            cuts.append(Cut(start, len(list(run)), size))
+            start = cuts[-1].span.stop
+        return cuts
 
 
 _SWAP = (0, 1, 3, 2, 4)  # between a grid's (row, within row, column, within column) and its blocks

@@ -41,9 +41,14 @@ def show(
 def panels(recipe: Recipe) -> dict[str, dict[str, Schedule]]:
     """The curves of each panel: the rates as they are applied, then each other schedule."""
     factor = recipe.schedule or Constant()
-    rules = {"rule": recipe.rule, **(recipe.overrides or {})}
+    rules = {"rule": recipe.rule, **recipe.replacements}
     rates: dict[str, Schedule] = {f"{key} ({r.name})": factor * r.lr for key, r in rules.items()}
-    others = {k: s for k, s in _schedules(recipe) if k != "schedule" and not k.endswith(".lr")}
+    for pattern, table in recipe.tables.items():
+        if table.keys() & {"lr", "lr_scale"}:
+            rates[pattern] = factor * table.get("lr", recipe.rule.lr) * table.get("lr_scale", 1.0)
+    others = {
+        k: s for k, s in _schedules(recipe) if k != "schedule" and not k.endswith((".lr", "[lr]"))
+    }
     if recipe.prune and isinstance(sparsity := recipe.prune.sparsity, float):
         others["prune.sparsity"] = Constant(sparsity)
     return {"learning rate": rates} | {key: {key: schedule} for key, schedule in others.items()}

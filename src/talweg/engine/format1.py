@@ -12,6 +12,7 @@ import numpy as np
 
 from talweg.engine.counters import Counters
 from talweg.engine.functional import OptimizerState
+from talweg.engine.parameters import listed
 from talweg.engine.plan import Plan
 from talweg.engine.state import ArraySpec
 from talweg.layout import View
@@ -19,7 +20,6 @@ from talweg.ops import Array
 from talweg.rules.base import MatrixRule
 
 _VERSION = "format version 1"
-_SHOWN = 4
 
 
 class Owner(NamedTuple):
@@ -71,7 +71,7 @@ def _owners(plan: Plan) -> list[Owner]:
     owners = []
     for entry in plan.entries:
         stacked = isinstance(entry.rule, MatrixRule)
-        kind = (entry.route, entry.dtype, entry.parameter.device) if stacked else entry.name
+        kind = (entry.route.plain, entry.dtype, entry.parameter.device) if stacked else entry.name
         owners.append(Owner(entry.name, entry.rule.name, entry.view, kind, entry.state))
     return owners
 
@@ -104,9 +104,9 @@ def _misfits(
 ) -> Iterator[str]:
     expected = dict.fromkeys([_VERSION, *Counters._fields, *places])
     if missing := [repr(name) for name in expected if name not in named]:
-        yield f"it lacks {_some(missing)}"
+        yield f"it lacks {listed(missing)}"
     if extra := [repr(name) for name in named if name not in expected]:
-        yield f"it has {_some(extra)}, for which there is no use"
+        yield f"it has {listed(extra)}, for which there is no use"
     unlike = []
     for name, parts in places.items():
         if name not in named:
@@ -124,9 +124,4 @@ def _misfits(
         elif dtype != spec.dtype:
             unlike.append(f"{name!r} is {dtype}, not {spec.dtype}")
     if unlike:
-        yield _some(unlike)
-
-
-def _some(items: list[str]) -> str:
-    rest = len(items) - _SHOWN
-    return ", ".join(items[:_SHOWN]) + (f" and {rest} more" if rest > 0 else "")
+        yield listed(unlike)

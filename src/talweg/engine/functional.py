@@ -172,8 +172,8 @@ class _Step:
         return self.plan.recipe.rate(self.xp, rule, self.step) * self.scale
 
     def kind(self, index: int) -> tuple[Route, str]:
-        """Entries of one kind have one rule and one working type."""
-        return self.plan.entries[index].route, self.plan.entries[index].dtype
+        """Entries of one kind have one rule, apart from its `lr_scale`, and one working type."""
+        return self.plan.entries[index].route.unscaled, self.plan.entries[index].dtype
 
     def slots(self, index: int) -> State:
         return {key: x for key, x in self.arrays[index].items() if key not in ("mask", "carry")}
@@ -281,9 +281,12 @@ class _Step:
     def compute_scalars(self, indices: Sequence[int]) -> None:
         """Of each of these entries' rules, for all the counts at once, which is compiled once."""
         xp, recipe = self.xp, self.plan.recipe
+        scales = np.array([entry.route.lr_scale for entry in self.plan.entries], float)
         for route, dtype in dict.fromkeys(map(self.kind, indices)):
             rule = route.follow(recipe, recipe.rule)
-            c = phases.scalars(xp, rule, self.rate(rule), self.state.counts, self.run)
+            rate = self.rate(rule)
+            rate = xp.real(rate) * xp.real(scales) if (scales != 1).any() else rate
+            c = phases.scalars(xp, rule, rate, self.state.counts, self.run)
             self.scalars[route, dtype] = _typed(xp, c, dtype)
 
     def scalars_for(self, owners: Sequence[int]) -> Scalars:

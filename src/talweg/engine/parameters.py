@@ -3,30 +3,37 @@
 import re
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
-from typing import Literal, TypeAlias
+from typing import Literal, Self
 
-from talweg._config import suggest
+from talweg._config import convert, suggest
 from talweg.layout import Layout, Shape
-
-Role: TypeAlias = Literal["hidden", "embedding", "head", "vector"]
+from talweg.recipe.overrides import BY_ROLE, Role, check_pattern
 
 _EMBEDDING = re.compile(r"embed|(^|[._])(emb|wte|wpe)($|[._\d])", re.IGNORECASE)
 _HEAD = re.compile(r"(^|_)(head|classifier|logits|unembed\w*)$|^embed_out$", re.IGNORECASE)
 _WEIGHT = re.compile(r"weight|kernel|w")
 _VECTOR = re.compile(r"bias|scale|gamma|beta")
+_LISTED = 4
 
 
 @dataclass(frozen=True)
 class Parameter:
-    """A parameter without its values. A tied one has several `names`."""
+    """A parameter without its values. A tied one has several `names`.
+
+    Attributes:
+        reason: Why it has its role, in a few words.
+        doubt: "role" for a matrix without a name, and "layout" where its axes are only a guess.
+    """
 
     names: tuple[str, ...]
     layout: Layout
     dtype: str
     role: Role
     device: str = ""
+    reason: str = field(default="", compare=False)
+    doubt: Literal["role", "layout"] | None = field(default=None, compare=False)
 
     @property
     def name(self) -> str:
@@ -36,9 +43,48 @@ class Parameter:
     def shape(self) -> Shape:
         return self.layout.shape
 
+    @property
+    def path(self) -> tuple[str, ...]:
+        return tuple(_dotted(self.name).split("."))
+
+    @property
+    def pattern(self) -> str:
+        """A pattern for this parameter in every numbered layer."""
+        return re.sub(r"(?<=[._/])\d+(?=[./])", "*", self.name)
+
     def matches(self, pattern: str) -> bool:
-        """Whether a shell-style pattern fits one of the names. "." and "/" are alike."""
+        """Whether the pattern is its role, or fits one of its names. "." and "/" are alike."""
+        if pattern.startswith(BY_ROLE):
+            return pattern == BY_ROLE + self.role
         return any(fnmatchcase(_dotted(name), _dotted(pattern)) for name in self.names)
+
+    def in_parts(self, split: int | Shape) -> Self:
+        """With its outputs in this many equal parts, or in parts of these sizes."""
+        outputs = self.layout.dims[1]
+        parts = (outputs // split,) * split if isinstance(split, int) else split
+        if sum(parts) != outputs:
+            raise ValueError(
+                f"overrides: {self.name} has {outputs} outputs, which split={split} does not "
+                + ("divide" if isinstance(split, int) else "add up to")
+            )
+        return replace(self, layout=replace(self.layout, parts=parts if parts[1:] else ()))
+
+
+@dataclass(frozen=True)
+class Hints:
+    """What the user says of the parameters: pairs of a pattern and a layout, or a role."""
+
+    layouts: tuple[tuple[str, str], ...] = ()
+    roles: tuple[tuple[str, Role], ...] = ()
+
+    @classmethod
+    def of(cls, layouts: Mapping[str, str] | None, roles: Mapping[str, str] | None) -> Self:
+        axes = convert(layouts or {}, Mapping[str, str], "layouts")
+        named = convert(roles or {}, Mapping[str, Role], "roles")
+        for setting, table in {"layouts": axes, "roles": named}.items():
+            for pattern in table:
+                check_pattern(pattern, setting)
+        return cls(tuple(axes.items()), tuple(named.items()))
 
 
 def describe(
@@ -63,12 +109,14 @@ def describe(
     return Parameter(tuple(names), Layout(shape, axes), dtype, role, device)
 
 
-def complete(parameters: Sequence[Parameter], layouts: Mapping[str, str] | None) -> list[Parameter]:
-    """Find the head of a model whose parameters are given input first, and apply `layouts`."""
-    head = _unnamed_head(parameters)
+def complete(parameters: Sequence[Parameter], hints: Hints | None) -> list[Parameter]:
+    """Find the head of a model whose parameters are given input first, and apply the `hints`."""
+    head, hints = _unnamed_head(parameters), hints or Hints()
     parameters = [replace(p, role="head") if p is head else p for p in parameters]
-    warn_unmatched("layouts", layouts or {}, parameters)
-    return [_relaid(parameter, layouts or {}) for parameter in parameters]
+    layouts, roles = dict(hints.layouts), dict(hints.roles)
+    warn_unmatched("layouts", layouts, parameters)
+    warn_unmatched("roles", roles, parameters)
+    return [_recast(_relaid(parameter, layouts), roles) for parameter in parameters]
 
 
 def unmatched(patterns: Iterable[str], parameters: Sequence[Parameter]) -> list[str]:
@@ -84,6 +132,12 @@ def unmatched(patterns: Iterable[str], parameters: Sequence[Parameter]) -> list[
 def warn_unmatched(setting: str, patterns: Iterable[str], parameters: Sequence[Parameter]) -> None:
     for sentence in unmatched(patterns, parameters):
         warnings.warn(f"{setting}: {sentence}", stacklevel=4)
+
+
+def listed(items: Sequence[str]) -> str:
+    """The first few, and how many more there are."""
+    rest = len(items) - _LISTED
+    return ", ".join(items[:_LISTED]) + (f" and {rest} more" if rest > 0 else "")
 
 
 def _dotted(name: str) -> str:
@@ -155,4 +209,14 @@ def _relaid(parameter: Parameter, layouts: Mapping[str, str]) -> Parameter:
             f"among them ('b' is a batch, any other is spatial); got {axes!r}"
         )
     role = "hidden" if parameter.role == "vector" else parameter.role
-    return replace(parameter, layout=Layout(parameter.shape, letters), role=role)
+    doubt = None if parameter.doubt == "layout" else parameter.doubt
+    return replace(parameter, layout=Layout(parameter.shape, letters), role=role, doubt=doubt)
+
+
+def _recast(parameter: Parameter, roles: Mapping[str, Role]) -> Parameter:
+    """A pattern's role holds for its matrices too, and a bias beside them stays a vector."""
+    pattern = next(filter(parameter.matches, roles), None)
+    if pattern is None or len(parameter.shape) < 2:
+        return parameter
+    doubt = None if parameter.doubt == "role" else parameter.doubt
+    return replace(parameter, role=roles[pattern], reason=f"roles has {pattern!r}", doubt=doubt)

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from talweg.engine.parameters import Parameter
-from talweg.engine.routing import Route, check_routes, route, select_pruned
+from talweg.engine.route_checks import check_routes
+from talweg.engine.routing import Route, find_routes, select_pruned, split
 from talweg.engine.state import ArraySpec, parameter_state
 from talweg.layout import Shape, View
 from talweg.ops import work_dtype
@@ -97,8 +98,9 @@ class Plan:
     @classmethod
     def make(cls, recipe: Recipe, parameters: Sequence[Parameter]) -> "Plan":
         """The plan for one group of parameters."""
-        check_routes(recipe, parameters)
-        routes = [route(recipe, parameter) for parameter in parameters]
+        routes = find_routes(recipe, parameters)
+        check_routes(recipe, parameters, routes)
+        parameters = [split(recipe, parameter) for parameter in parameters]
         rules = {found: found.follow(recipe, recipe.rule) for found in set(routes)}
         rows = zip(parameters, routes, select_pruned(recipe.prune, parameters), strict=True)
         return cls(recipe, [Entry(p, r, rules[r], pruned, recipe.kahan) for p, r, pruned in rows])

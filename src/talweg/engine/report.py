@@ -3,11 +3,15 @@
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from talweg.engine.plan import Entry
+from talweg.ops import host
+from talweg.recipe import Recipe
+from talweg.rules import Rule
 
 _DESCRIPTION = ("parameter", "shape", "role", "rule", "precision", "layout", "blocks")
+_BETAS = ("betas", "momentum", "beta", "beta1")
 
 
 @dataclass(frozen=True)
@@ -15,6 +19,7 @@ class Row:
     """How one parameter is trained.
 
     `sparsity` is None if it is not pruned, and `precision` is empty unless its rule has a choice.
+    `lr`, `weight_decay` and `betas` are those of the next step, and `reason` explains the role.
     """
 
     name: str
@@ -27,6 +32,31 @@ class Row:
     path: str
     sparsity: float | None
     precision: str = ""
+    lr: float = 0.0
+    weight_decay: float = 0.0
+    betas: tuple[float, ...] = ()
+    reason: str = ""
+
+
+class Moment(NamedTuple):
+    """Where a run stands: its step, each entry's count, and its rule as it is now in force."""
+
+    recipe: Recipe
+    step: int
+    counts: Sequence[int]
+    rules: Sequence[Rule]
+    scale: float = 1.0
+
+    def applied(self, index: int) -> dict[str, Any]:
+        """The numbers of an entry's next step."""
+        rule = self.rules[index]
+        settings = vars(rule.at(host, self.counts[index]))
+        betas = next((settings[key] for key in _BETAS if key in settings), ())
+        return {
+            "lr": float(self.recipe.rate(host, rule, self.step)) * self.scale,
+            "weight_decay": float(settings.get("weight_decay", 0)),
+            "betas": tuple(map(float, betas if isinstance(betas, tuple) else [betas])),
+        }
 
 
 @dataclass(frozen=True, repr=False)
@@ -78,6 +108,7 @@ def explain(
     paths: Sequence[str],
     accelerated: Iterable[bool],
     kept: Mapping[str, int],
+    moment: Moment,
     held: Sequence[int] | None = None,
     workspace: int = 0,
 ) -> Explanation:
@@ -88,7 +119,9 @@ def explain(
     """
     held = held or [entry.state_bytes for entry in entries]
     rows = zip(entries, paths, accelerated, held, strict=True)
-    return Explanation(tuple(_row(*row, kept) for row in rows), workspace)
+    return Explanation(
+        tuple(_row(*row, kept, moment.applied(i)) for i, row in enumerate(rows)), workspace
+    )
 
 
 def sparsity_stats(kept: Mapping[str, int], sizes: Mapping[str, int]) -> dict[str, Any]:
@@ -109,7 +142,14 @@ def format_bytes(count: float) -> str:
     return f"{count:.1f} TiB"
 
 
-def _row(entry: Entry, path: str, accelerated: bool, held: int, kept: Mapping[str, int]) -> Row:
+def _row(
+    entry: Entry,
+    path: str,
+    accelerated: bool,
+    held: int,
+    kept: Mapping[str, int],
+    applied: Mapping[str, Any],
+) -> Row:
     parameter, size = entry.parameter, entry.parameter.layout.size
     stacks = entry.stacks if entry.view else ()
     return Row(
@@ -123,6 +163,8 @@ def _row(entry: Entry, path: str, accelerated: bool, held: int, kept: Mapping[st
         path=path,
         sparsity=1 - kept.get(entry.name, size) / size if entry.pruned else None,
         precision=entry.rule.precision_for(entry.dtype, accelerated),
+        reason=parameter.reason,
+        **applied,
     )
 
 

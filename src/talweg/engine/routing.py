@@ -1,57 +1,78 @@
-"""Which rule each parameter takes, and whether it is pruned."""
+"""Which rule and settings each parameter takes, and whether it is pruned."""
 
-import warnings
-from collections.abc import Sequence
-from typing import NamedTuple
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
+from talweg.engine.depth import depths
 from talweg.engine.parameters import Parameter, unmatched, warn_unmatched
 from talweg.pruning import Prune, masks
 from talweg.recipe import Recipe
+from talweg.recipe.overrides import arguments_for
 from talweg.rules.base import MatrixRule, Rule
 
 
 class Route(NamedTuple):
-    """Where a parameter's rule comes from. It stays the same when the rule's numbers change."""
+    """Where a parameter's rule comes from. It stays the same when the rule's numbers change.
+
+    Attributes:
+        override: The pattern of the rule that replaces its group's, if one does.
+        companion: Whether that is a matrix rule, which passes the parameter on.
+        tables: The patterns of the tables that change the rule's arguments.
+        lr_scale: The factor on the rate, from the tables and from `layer_decay`.
+    """
 
     group: int
     override: str | None
     companion: bool
+    tables: tuple[str, ...] = ()
+    lr_scale: float = 1.0
+
+    @property
+    def unscaled(self) -> "Route":
+        """Parameters that differ only in their `lr_scale` are updated together."""
+        return self._replace(lr_scale=1.0)
+
+    @property
+    def plain(self) -> "Route":
+        """Without what the tables and `layer_decay` do."""
+        return Route(*self[:3])
+
+    def changes(self, recipe: Recipe) -> dict[str, Any]:
+        """What its tables set. A later one wins."""
+        return {key: x for pattern in self.tables for key, x in recipe.tables[pattern].items()}
 
     def follow(self, recipe: Recipe, main: Rule) -> Rule:
         """The rule, given the main rule of the parameter's group."""
-        rule = main if self.override is None else (recipe.overrides or {})[self.override]
-        return rule.companion() if self.companion and isinstance(rule, MatrixRule) else rule
+        rule = main if self.override is None else recipe.replacements[self.override]
+        changes = self.changes(recipe)
+        rule = _changed(rule, changes)
+        if self.companion and isinstance(rule, MatrixRule):
+            rule = _changed(rule.companion(), changes)
+        return rule if self.lr_scale == 1 else rule.with_settings(lr=rule.lr * self.lr_scale)
 
 
-def route(recipe: Recipe, parameter: Parameter, group: int = 0) -> Route:
-    """A matrix rule takes hidden weights, and also embeddings and heads that an override names."""
-    overrides = recipe.overrides or {}
-    override = next(filter(parameter.matches, overrides), None)
-    if override is None:
-        rule, suits = recipe.rule, parameter.role == "hidden"
-    else:
-        rule, suits = overrides[override], parameter.role != "vector"
-    return Route(group, override, isinstance(rule, MatrixRule) and not suits)
+def find_routes(recipe: Recipe, parameters: Sequence[Parameter]) -> list[Route]:
+    """The route of each of a model's parameters, as a member of the first group."""
+    routes = [_route(recipe, parameter) for parameter in parameters]
+    if recipe.layer_decay is None:
+        return routes
+    pairs = zip(routes, depths(parameters), strict=True)
+    return [
+        x._replace(lr_scale=x.lr_scale * float(recipe.layer_decay) ** depth) for x, depth in pairs
+    ]
 
 
 def all_rules(recipe: Recipe) -> dict[Route, Rule]:
-    """Every rule that a parameter could take."""
-    patterns = (None, *(recipe.overrides or {}))
-    routes = (Route(0, pattern, companion) for pattern in patterns for companion in (False, True))
-    return {found: found.follow(recipe, recipe.rule) for found in routes}
+    """The rules that a parameter could take, with no table and with each."""
+    return {found: found.follow(recipe, recipe.rule) for found in _all_routes(recipe)}
 
 
-def check_routes(recipe: Recipe, parameters: Sequence[Parameter]) -> None:
-    """Warn of the parts of a recipe that would have no effect on this model."""
-    warn_unmatched("overrides", recipe.overrides or {}, parameters)
-    routes = [route(recipe, parameter) for parameter in parameters]
-    main = [found for found in routes if found.override is None]
-    if main and all(found.companion for found in routes):
-        warnings.warn(
-            f"no parameter is a hidden weight matrix, so none takes {type(recipe.rule).__name__}; "
-            f"all take {type(main[0].follow(recipe, recipe.rule)).__name__}",
-            stacklevel=4,
-        )
+def split(recipe: Recipe, parameter: Parameter) -> Parameter:
+    """The parameter in the parts that the last matching table with a `split` asks for."""
+    tables = recipe.tables.items()
+    asked = [x["split"] for pattern, x in tables if "split" in x and parameter.matches(pattern)]
+    return parameter.in_parts(asked[-1]) if asked and parameter.role != "vector" else parameter
 
 
 def select_pruned(prune: Prune | None, parameters: Sequence[Parameter]) -> list[bool]:
@@ -61,7 +82,7 @@ def select_pruned(prune: Prune | None, parameters: Sequence[Parameter]) -> list[
     for sentence in unmatched(prune.include or (), parameters):
         raise ValueError(f"Prune: include: {sentence}")
     warn_unmatched("Prune: exclude", prune.exclude, parameters)
-    chosen = [_is_pruned(prune, parameter) for parameter in parameters]
+    chosen = [is_pruned(prune, parameter) for parameter in parameters]
     if not any(chosen):
         raise ValueError(
             "Prune: no parameter is left to prune. By default only hidden matrices and "
@@ -73,9 +94,36 @@ def select_pruned(prune: Prune | None, parameters: Sequence[Parameter]) -> list[
     return chosen
 
 
-def _is_pruned(prune: Prune, parameter: Parameter) -> bool:
-    if parameter.layout.size == 0 or any(map(parameter.matches, prune.exclude)):
+def is_pruned(prune: Prune | None, parameter: Parameter) -> bool:
+    if prune is None or parameter.layout.size == 0 or any(map(parameter.matches, prune.exclude)):
         return False
     if prune.include is None:
         return parameter.role == "hidden"
     return any(map(parameter.matches, prune.include))
+
+
+def _route(recipe: Recipe, parameter: Parameter) -> Route:
+    """A matrix rule takes hidden weights, and also embeddings and heads that an override names."""
+    override = next(filter(parameter.matches, recipe.replacements), None)
+    if override is None:
+        rule, suits = recipe.rule, parameter.role == "hidden"
+    else:
+        rule, suits = recipe.replacements[override], parameter.role != "vector"
+    tables = {pattern: x for pattern, x in recipe.tables.items() if parameter.matches(pattern)}
+    return Route(
+        group=0,
+        override=override,
+        companion=isinstance(rule, MatrixRule) and not suits,
+        tables=tuple(pattern for pattern, x in tables.items() if x.keys() - {"lr_scale", "split"}),
+        lr_scale=math.prod(float(x.get("lr_scale", 1)) for x in tables.values()),
+    )
+
+
+def _all_routes(recipe: Recipe) -> Iterator[Route]:
+    for tables in [(), *((pattern,) for pattern in recipe.tables)]:
+        for override in (None, *recipe.replacements):
+            yield from (Route(0, override, companion, tables) for companion in (False, True))
+
+
+def _changed(rule: Rule, changes: dict[str, Any]) -> Rule:
+    return rule.with_settings(**arguments_for(rule, changes)) if changes else rule

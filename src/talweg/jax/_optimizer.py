@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import optax
 
 from talweg._config import WrongType, convert
+from talweg.engine.parameters import Hints
 from talweg.jax import _step
 from talweg.jax._settings import AxisName, Settings
 from talweg.jax._state import PrunerState, State
@@ -33,6 +34,7 @@ def optimizer(
     recipe: Recipe | Rule,
     *,
     layouts: Mapping[str, str] | None = None,
+    roles: Mapping[str, str] | None = None,
     axis_name: AxisName = None,
     warn: bool = True,
 ) -> optax.GradientTransformationExtraArgs:
@@ -44,13 +46,13 @@ def optimizer(
         recipe: A recipe, or a bare rule.
         layouts: For name patterns, what each axis means, such as "oi" for (out, in). The default is
             Flax's: (..., in, out).
+        roles: Likewise, what a matrix is: "hidden", "embedding", "head" or "vector".
         axis_name: The axis of `shard_map` or `pmap` over which to average the gradients and divide
             the refreshes. Under `jit` on a mesh, leave it out.
         warn: Warn of a long streak of skipped steps or failed roots. That takes a host callback,
             which `jax.export` and the persistent compilation cache do not accept.
     """
-    layouts = convert(layouts or {}, Mapping[str, str], "layouts")
-    settings = Settings(as_recipe(recipe), tuple(layouts.items()), axis_name, warn)
+    settings = Settings(as_recipe(recipe), Hints.of(layouts, roles), axis_name, warn)
 
     def update(
         updates: PyTree, state: State, params: PyTree = None, **extra_args: Any
@@ -63,12 +65,15 @@ def optimizer(
 
 
 def pruner(
-    prune: Prune, *, layouts: Mapping[str, str] | None = None
+    prune: Prune,
+    *,
+    layouts: Mapping[str, str] | None = None,
+    roles: Mapping[str, str] | None = None,
 ) -> optax.GradientTransformationExtraArgs:
     """Pruning for any optimiser: put it last in an `optax.chain`."""
     if not isinstance(prune, Prune):
         raise WrongType(f"pruner takes a talweg.Prune, got {prune!r}")
-    descent = optimizer(pruning_alone(prune), layouts=layouts)
+    descent = optimizer(pruning_alone(prune), layouts=layouts, roles=roles)
 
     def update(
         updates: PyTree, state: PrunerState, params: PyTree = None, **extra_args: Any

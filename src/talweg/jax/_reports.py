@@ -11,6 +11,7 @@ from jax.experimental.sparse import BCOO
 
 from talweg.engine import report
 from talweg.engine.counters import Counters
+from talweg.engine.parameters import Hints
 from talweg.jax._state import PrunerState, State
 from talweg.jax._tree import Leaves, PyTree
 from talweg.ops.jax import xp
@@ -23,6 +24,7 @@ class _Summary(NamedTuple):
     """The part of a state that is reported. The masks are by the names of their parameters."""
 
     counters: Counters
+    counts: jax.Array
     masks: dict[str, jax.Array]
 
 
@@ -49,17 +51,22 @@ def explain(
     state: PyTree = None,
     *,
     layouts: Mapping[str, str] | None = None,
+    roles: Mapping[str, str] | None = None,
 ) -> report.Explanation:
-    """A printable table of how each parameter is trained. `state` supplies the sparsity so far.
+    """A printable table of how each parameter is trained. `state` says how far the run is.
 
     It allocates nothing, and `params` may be what `jax.eval_shape` gives.
     """
-    leaves = Leaves(params)
-    entries = leaves.plan(as_recipe(recipe), layouts).entries
-    kept = {} if state is None else _kept(_masks(state))
-    return report.explain(
-        entries, ["xla"] * len(entries), map(xp.on_accelerator, leaves.arrays), kept
-    )
+    leaves, recipe = Leaves(params), as_recipe(recipe)
+    entries = leaves.plan(recipe, Hints.of(layouts, roles)).entries
+    kept, step, counts = {}, 0, [0] * len(entries)
+    if state is not None:
+        kept, (optimizers, _) = _kept(_masks(state)), _find(state)
+        for run in (run for run in optimizers[:1] if len(run.counts) == len(entries)):
+            step, counts = int(run.counters.step), np.asarray(run.counts).tolist()
+    moment = report.Moment(recipe, step, counts, [entry.rule for entry in entries])
+    accelerated = map(xp.on_accelerator, leaves.arrays)
+    return report.explain(entries, ["xla"] * len(entries), accelerated, kept, moment)
 
 
 def to_sparse(params: PyTree, state: PyTree) -> dict[str, BCOO]:
@@ -106,7 +113,7 @@ def _summarise(state: State) -> _Summary:
         return stacked[first]
 
     kept = dict(zip(masks.names, map(one, masks.arrays), strict=True))
-    return _Summary(Counters(*map(one, counters)), kept)
+    return _Summary(Counters(*map(one, counters)), one(*jax.tree.leaves(state.counts)), kept)
 
 
 def _masks(state: PyTree) -> dict[str, jax.Array]:

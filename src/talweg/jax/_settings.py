@@ -9,6 +9,7 @@ from typing import Any, TypeAlias
 import jax
 
 from talweg._config import Config
+from talweg.engine.parameters import Hints
 from talweg.ops import Array
 from talweg.ops.jax import xp
 from talweg.recipe import Recipe
@@ -22,7 +23,7 @@ class Settings:
     """Its leaves are the arrays that `optax.inject_hyperparams` has put in the recipe."""
 
     recipe: Recipe
-    layouts: tuple[tuple[str, str], ...]
+    hints: Hints
     axis_name: AxisName
     warn: bool
 

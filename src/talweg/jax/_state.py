@@ -3,7 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Self
 
 import jax
@@ -24,7 +24,10 @@ from talweg.ops import Array
 from talweg.recipe import Recipe
 from talweg.rules.base import MatrixRule
 
-_CUT = re.compile(r"(\S+)(?: #(\d+))? of \((.*)\) by axes \((.*)\) as \((.*)\)(?: in (\d+)s)?")
+_CUT = re.compile(
+    r"(\S+)(?: #(\d+))? of \((.*)\) by axes \((.*)\) as \((.*?)\)"
+    r"(?: split \((.*)\))?(?: in (\d+)s)?"
+)
 
 
 class State(NamedTuple):
@@ -38,6 +41,7 @@ class State(NamedTuple):
         carries: A mirrored tree if the recipe has `kahan`, else None.
         statistics: The other slots: by parameter, then by its `Treatment`, then by key.
         run: The slots of the whole run.
+        diagnostics: If they are on, each parameter's three figures by its name. Otherwise None.
     """
 
     format: dict[str, Array]
@@ -48,6 +52,7 @@ class State(NamedTuple):
     carries: PyTree
     statistics: dict[str, dict[str, dict[str, Array]]]
     run: dict[str, Array]
+    diagnostics: dict[str, Array] | None = None
 
 
 class PrunerState(NamedTuple):
@@ -69,9 +74,9 @@ class Treatment(NamedTuple):
         namesakes = [
             route
             for route, rule in all_rules(recipe).items()
-            if isinstance(rule, MatrixRule) and rule.name == entry.rule.name
+            if isinstance(rule, MatrixRule) and rule.name == entry.rule.name and not route.tables
         ]
-        twin = namesakes.index(entry.route) if entry.route in namesakes else 0
+        twin = namesakes.index(entry.route.plain) if entry.route.plain in namesakes else 0
         return cls(entry.rule.name, entry.view, twin)
 
     def __str__(self) -> str:
@@ -79,7 +84,9 @@ class Treatment(NamedTuple):
         if (view := self.view) is None:
             return self.rule
         twin = f" #{self.twin}" if self.twin else ""
-        blocks = "" if view.stacks == (view.dims,) else f" in {view.block_size}s"
+        blocks = f" split {view.parts}" if view.parts else ""
+        if view.stacks != replace(view, block_size=None).stacks:
+            blocks += f" in {view.block_size}s"
         return f"{self.rule}{twin} of {view.shape} by axes {view.order} as {view.dims}{blocks}"
 
     @classmethod
@@ -87,8 +94,9 @@ class Treatment(NamedTuple):
         if (match := _CUT.fullmatch(text)) is None:
             return cls(text)
         rule, twin, *axes, size = match.groups()
-        shape, order, dims = (tuple(map(int, re.findall(r"\d+", x))) for x in axes)
-        return cls(rule, View(shape, order, dims, int(size) if size else None), int(twin or 0))
+        shape, order, dims, parts = (tuple(map(int, re.findall(r"\d+", x or ""))) for x in axes)
+        view = View(shape, order, dims, int(size) if size else None, parts)
+        return cls(rule, view, int(twin or 0))
 
 
 @dataclass

@@ -30,7 +30,7 @@ def init(settings: Settings, params: PyTree) -> State:
     leaves = Leaves(params)
     # Every pattern would fail to match the placeholder, which has no parameters.
     with warnings.catch_warnings(action="ignore") if leaves.is_placeholder else nullcontext():
-        plan = leaves.plan(settings.widened().recipe, dict(settings.layouts))
+        plan = leaves.plan(settings.widened().recipe, settings.hints)
     if plan.recipe.lazy:
         warnings.warn(
             "lazy=True has no effect in JAX, whose gradients are dense: every row is updated",
@@ -67,7 +67,7 @@ def update(
 
 def plan_for(settings: Settings, leaves: Leaves) -> Plan:
     with warnings.catch_warnings(action="ignore"):  # init has given them
-        return leaves.plan(settings.widened().recipe, dict(settings.layouts))
+        return leaves.plan(settings.widened().recipe, settings.hints)
 
 
 def advance(

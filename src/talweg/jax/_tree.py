@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any, TypeAlias
 
@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from talweg.engine.parameters import Parameter, complete, describe
+from talweg.engine.parameters import Hints, Parameter, complete, describe
 from talweg.engine.plan import Plan
 from talweg.ops import Array
 from talweg.recipe import Recipe
@@ -56,7 +56,7 @@ class Leaves:
         placed = dict(zip(self._order, arrays, strict=True))
         return self._structure.unflatten(placed[i] for i in range(len(placed)))
 
-    def plan(self, recipe: Recipe, layouts: Mapping[str, str] | None) -> Plan:
+    def plan(self, recipe: Recipe, hints: Hints) -> Plan:
         described = [
             describe([name], jnp.shape(x), str(jnp.result_type(x)), channels_last=True)
             for name, x in zip(self.names, self.arrays, strict=True)
@@ -64,7 +64,7 @@ class Leaves:
         heads = self._heads(described)
         parameters = [
             replace(p, role="hidden") if p.role == "head" and p.name not in heads else p
-            for p in complete(described, layouts)
+            for p in complete(described, hints)
         ]
         return Plan.make(recipe, parameters)
 

@@ -36,7 +36,9 @@ def upgrade(restored: PyTree, target: PyTree) -> PyTree:
             return _from_format1(saved, like)
         for key in _child(saved, "format") or ():
             check_version(int(key.split()[-1]), "the optimiser's state")
-            return jax.tree.map_with_path(lambda rest, x: fill((*path, *rest), x), like)
+            kept = like._replace(diagnostics=None)  # they may have been off
+            kept = jax.tree.map_with_path(lambda rest, x: fill((*path, *rest), x), kept)
+            return kept._replace(diagnostics=like.diagnostics)
         raise ValueError(f"the restored tree has no state of talweg's at {where}")
 
     return jax.tree.map_with_path(fill, target, is_leaf=lambda x: isinstance(x, State))

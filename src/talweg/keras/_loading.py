@@ -10,18 +10,15 @@ from dataclasses import replace
 
 import numpy as np
 
-from talweg.engine.parameters import Parameter, unmatched
+from talweg.engine.parameters import Parameter, listed, unmatched
 from talweg.engine.plan import Plan
-from talweg.engine.routing import select_pruned
+from talweg.engine.routing import all_rules, select_pruned
 from talweg.engine.validation import misfit
 from talweg.keras._matching import match
 from talweg.keras._parameters import Variable
 from talweg.keras._saving import Saved, checksum
 from talweg.keras._state import HEAD, flatten
 from talweg.recipe import Recipe
-from talweg.rules.base import MatrixRule
-
-_SHOWN = 4
 
 
 class Unmatched(Exception):
@@ -39,8 +36,7 @@ def check_recipe(saved: Saved, recipe: Recipe) -> None:
         saved.state(_plan_as_saved(saved, recipe), range(len(parameters)))
         return
     # The patterns may be for names that the layers did not have then, so any of the rules will do.
-    rules = [recipe.rule, *(recipe.overrides or {}).values()]
-    rules += [rule.companion() for rule in rules if isinstance(rule, MatrixRule)]
+    rules = all_rules(recipe).values()
     for place, parameter in enumerate(parameters):
         if saved.rule(place) not in {rule.name for rule in rules}:
             raise misfit(
@@ -56,7 +52,7 @@ def locate(
     places = match(saved.parameters, parameters, checksums)
     if None in places:
         lacking = [p.name for p, place in zip(parameters, places, strict=True) if place is None]
-        raise Unmatched(f"the file has no state for {_some(lacking)}")
+        raise Unmatched(f"the file has no state for {listed(lacking)}")
     return [place for place in places if place is not None]
 
 
@@ -89,7 +85,7 @@ def arrays_for(saved: Saved, plan: Plan, places: Sequence[int]) -> list[np.ndarr
             raise Unmatched("Keras' accumulators and averages in the file are for other variables")
         theirs = [theirs[row * count + place] for row in range(rows) for place in places]
         warnings.warn(
-            f"the file's optimiser state for {_some(dropped)} is left out, because these are not "
+            f"the file's optimiser state for {listed(dropped)} is left out, because these are not "
             "trained here. The other variables keep theirs",
             stacklevel=2,
         )
@@ -115,8 +111,3 @@ def resumed_plan(recipe: Recipe, parameters: Sequence[Parameter]) -> Plan:
 def _plan_as_saved(saved: Saved, recipe: Recipe) -> Plan:
     with warnings.catch_warnings(action="ignore"):  # they would be about the model as it was
         return resumed_plan(recipe, saved.described())
-
-
-def _some(names: Sequence[str]) -> str:
-    rest = len(names) - _SHOWN
-    return ", ".join(names[:_SHOWN]) + (f" and {rest} more" if rest > 0 else "")

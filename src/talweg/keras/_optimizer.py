@@ -10,6 +10,7 @@ import numpy as np
 
 from talweg.engine import report
 from talweg.engine.counters import Counters
+from talweg.engine.parameters import Hints
 from talweg.keras import _hooks, _loss_scale
 from talweg.keras._arguments import OPTIONS, check_arguments
 from talweg.keras._backends import backend
@@ -34,6 +35,7 @@ class Optimizer(StatefulOptimizer):
     Args:
         recipe: Its name patterns are matched against the variables' paths.
         layouts: The axes of the weights that are not (..., in, out), by pattern: {"*/w": "oi"}.
+        roles: Likewise, what a matrix is: "hidden", "embedding", "head" or "vector".
         jit_compile: Whether the step is compiled by itself, even if the model is not. On
             TensorFlow, "auto" keeps Shampoo and SOAP out of XLA, whose `eigh` is slow on a CPU.
         **options: These, as in any Keras optimiser: `name`, `gradient_accumulation_steps`,
@@ -45,13 +47,14 @@ class Optimizer(StatefulOptimizer):
         recipe: Recipe | Rule,
         *,
         layouts: Mapping[str, str] | None = None,
+        roles: Mapping[str, str] | None = None,
         jit_compile: Jit = "auto",
         **options: Any,
     ) -> None:
         recipe = as_recipe(recipe)
         check_arguments(recipe, jit_compile, options)
         _hooks.check_methods(Optimizer)
-        super().__init__(recipe, layouts or {}, jit_compile, options)
+        super().__init__(recipe, Hints.of(layouts, roles), jit_compile, options)
         self._reduced: _Reduced | None = None
         self._filled: frozenset[Any] = frozenset()
 
@@ -71,7 +74,12 @@ class Optimizer(StatefulOptimizer):
         executor = self._settled()
         plan, (params, state) = executor.plan, executor.read()
         accelerated, kept = map(backend.xp.on_accelerator, params), state.kept(backend.xp, plan)
-        return report.explain(plan.entries, executor.paths(), accelerated, kept)
+        step, counts, scale = map(
+            keras.ops.convert_to_numpy, (state.counters.step, state.counts, executor.scale())
+        )
+        rules = [entry.rule for entry in plan.entries]
+        moment = report.Moment(plan.recipe, int(step), counts.tolist(), rules, float(scale))
+        return report.explain(plan.entries, executor.paths(), accelerated, kept, moment)
 
     def _pruned(self) -> dict[str, tuple[Variable, np.ndarray]]:
         """Each pruned variable and its mask, by name."""
@@ -102,8 +110,8 @@ class Optimizer(StatefulOptimizer):
 
     def exclude_from_weight_decay(self, var_list: Any = None, var_names: Any = None) -> NoReturn:
         raise TypeError(
-            "weight decay belongs to the recipe: give these variables a rule without it, as in "
-            "Recipe(..., overrides={'*bias': AdamW(weight_decay=0)})"
+            "weight decay belongs to the recipe: take it from these variables there, as in "
+            "Recipe(..., overrides={'role:vector': {'weight_decay': 0}})"
         )
 
     # The step. These are private hooks of Keras, and _hooks.py checks that they are there.
@@ -191,7 +199,8 @@ class Optimizer(StatefulOptimizer):
     def get_config(self) -> dict[str, Any]:
         return {
             "recipe": {"version": FORMAT_VERSION, **self.recipe.to_dict()},
-            "layouts": dict(self._layouts),
+            "layouts": dict(self._hints.layouts),
+            "roles": dict(self._hints.roles),
             "jit_compile": self._jit,
             **{key: getattr(self, key) for key in OPTIONS},
         }

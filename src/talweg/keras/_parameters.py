@@ -2,13 +2,13 @@
 
 import re
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, TypeAlias
 
 import keras
 
-from talweg.engine.parameters import Parameter, complete, describe
+from talweg.engine.parameters import Hints, Parameter, complete, describe
 
 Variable: TypeAlias = Any
 """A Keras variable or, on TensorFlow, a `tf.Variable`."""
@@ -22,12 +22,10 @@ def is_trained(variable: Variable) -> bool:
     return not getattr(variable, "overwrite_with_gradient", False)
 
 
-def describe_all(
-    variables: Sequence[Variable], layouts: Mapping[str, str] | None
-) -> list[Parameter]:
+def describe_all(variables: Sequence[Variable], hints: Hints) -> list[Parameter]:
     """Each is named by its path. A repeated path becomes "path#2", and still answers to "path"."""
     parameters, seen = [], Counter[str]()
-    for parameter in complete([_describe(variable) for variable in variables], layouts):
+    for parameter in complete([_describe(variable) for variable in variables], hints):
         name = parameter.name
         seen[name] += 1
         names = (f"{name}#{seen[name]}", name) if seen[name] > 1 else (name,)

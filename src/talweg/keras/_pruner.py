@@ -7,7 +7,7 @@ import keras
 import numpy as np
 
 from talweg._config import convert
-from talweg.engine.parameters import Parameter
+from talweg.engine.parameters import Hints, Parameter
 from talweg.engine.report import sparsity_stats
 from talweg.engine.routing import select_pruned
 from talweg.keras._backends import backend
@@ -30,13 +30,19 @@ class Pruner(keras.callbacks.Callback):
     that saves the model.
 
     Args:
-        layouts: As for `Optimizer`.
+        layouts, roles: As for `Optimizer`.
     """
 
-    def __init__(self, prune: Prune, *, layouts: Mapping[str, str] | None = None) -> None:
+    def __init__(
+        self,
+        prune: Prune,
+        *,
+        layouts: Mapping[str, str] | None = None,
+        roles: Mapping[str, str] | None = None,
+    ) -> None:
         super().__init__()
         self.prune = convert(prune, Prune, "prune")
-        self._layouts = layouts
+        self._hints = Hints.of(layouts, roles)
         self._targets: list[_Target] = []
         self._step = 0
 
@@ -78,7 +84,7 @@ class Pruner(keras.callbacks.Callback):
 
     def _find_targets(self, model: Any) -> list[_Target]:
         variables = [v for v in model.trainable_variables if is_trained(v)]
-        parameters = describe_all(variables, self._layouts)
+        parameters = describe_all(variables, self._hints)
         rows = zip(parameters, variables, select_pruned(self.prune, parameters), strict=True)
         return [_Target(p, v, keras.ops.ones(p.shape, "bool")) for p, v, pruned in rows if pruned]
 

@@ -9,7 +9,7 @@ import keras
 import numpy as np
 
 from talweg.engine import memory
-from talweg.engine.parameters import Parameter
+from talweg.engine.parameters import Hints, Parameter
 from talweg.engine.plan import Plan
 from talweg.engine.state import ArraySpec, run_state
 from talweg.keras import _hooks, _loading, _state
@@ -35,12 +35,12 @@ class StatefulOptimizer(keras.optimizers.Optimizer):
     """The part of `Optimizer` that owns the state, and the executor that steps it."""
 
     def __init__(
-        self, recipe: Recipe, layouts: Mapping[str, str], jit_compile: Jit, options: dict[str, Any]
+        self, recipe: Recipe, hints: Hints, jit_compile: Jit, options: dict[str, Any]
     ) -> None:
         # Keras would keep the rate in floatx, which may be float16. A callable stops it.
         super().__init__(learning_rate=float, **options)
         self.recipe = recipe
-        self._layouts = tuple(layouts.items())
+        self._hints = hints
         self._jit = jit_compile
         self._executor: Executor | None = None
         self._pending: _Pending | None = None
@@ -66,7 +66,7 @@ class StatefulOptimizer(keras.optimizers.Optimizer):
             return
         variables = list(variables)
         trained = list({self._var_key(v): v for v in variables if is_trained(v)}.values())
-        parameters = describe_all(trained, dict(self._layouts))
+        parameters = describe_all(trained, self._hints)
         with backend.building(self, variables):
             if self._pending is not None:
                 self._build_on(self._pending, parameters, trained, variables)

@@ -44,9 +44,11 @@ class RecipeEntrant:
         """With every rate multiplied by `scale`, and another momentum."""
         rule = _scaled(self.recipe.rule, scale)
         rule = replace(rule, **_set_momentum(vars(rule), momentum))
-        overrides = {
-            key: _scaled(other, scale) for key, other in (self.recipe.overrides or {}).items()
-        }
+        overrides = dict(self.recipe.overrides or {})
+        overrides |= {key: _scaled(x, scale) for key, x in self.recipe.replacements.items()}
+        for key, table in self.recipe.tables.items():
+            if "lr" in table:
+                overrides[key] = {**table, "lr": table["lr"] * scale}
         return replace(self, recipe=replace(self.recipe, rule=rule, overrides=overrides))
 
     def recipe_for(self, steps: int) -> Recipe:

@@ -5,13 +5,14 @@ import os
 from collections.abc import Iterator, Mapping
 from dataclasses import KW_ONLY, dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import Annotated, Any, Self
 
-from talweg._config import Config, Size, WrongType, as_table, check_keys, convert, hints
+from talweg._config import Config, Range, Size, WrongType, as_table, check_keys, convert, hints
 from talweg.clipping import Clip
 from talweg.ops import Array, Ops
 from talweg.pruning import Prune
 from talweg.recipe import files
+from talweg.recipe.overrides import Table, checked
 from talweg.recipe.presets import Preset
 from talweg.rules import SGD, Rule
 from talweg.schedules.base import Schedule, evaluate
@@ -29,32 +30,37 @@ class Recipe(Config):
         schedule: Multiplies the rate of every rule, overrides included.
         clip: Limits the global norm of the gradients.
         prune: Keeps a share of the weights at exactly zero.
-        overrides: Other rules for the parameters whose names match shell-style patterns. The first
-            match wins, and "." and "/" are the same character.
+        overrides: Other rules or settings for the parameters that match a shell-style pattern on
+            names, in which "." and "/" are alike, or a role, as in "role:vector". The first rule
+            that matches wins. Then each table that matches changes that rule's arguments, and may
+            set an `lr_scale`, or `split` a fused matrix into a number of parts or into given sizes.
         skip_nonfinite: Skip, and count, a step whose gradient norm is NaN or infinite. None means
             on if there is a `clip`, where the norm is measured anyway.
         kahan: Carry what rounding takes from the steps of bfloat16 and float16 weights into the
             next step, at four bytes a weight.
         lazy: Under a sparse gradient, touch only the rows present. The other rows' state and
             weight decay stand still, so the result is not the dense one.
+        layer_decay: The rate's factor for each layer below the last: with 0.9, the layer two below
+            the head has 0.81 of the rate.
     """
 
     rule: Rule
     schedule: Schedule | None = None
     clip: Clip | None = None
     prune: Prune | None = None
-    overrides: Mapping[str, Rule] | None = None
+    overrides: Mapping[str, Mapping[str, object] | Rule] | None = None
     skip_nonfinite: bool | None = None
     _: KW_ONLY
     kahan: bool = False
     lazy: bool = False
+    layer_decay: Annotated[float, Range(0, 1, "(]")] | None = None
 
     def _check(self) -> None:
-        object.__setattr__(self, "overrides", self.overrides or {})
+        object.__setattr__(self, "overrides", checked(self.rule, self.overrides or {}))
         lowest = min(self.schedule._samples()) if self.schedule else 0
         if lowest < 0:
             raise ValueError(f"Recipe: schedule must stay at least 0, but it reaches {lowest:g}")
-        for rule in (self.rule, *(self.overrides or {}).values()):
+        for rule in (self.rule, *self.replacements.values()):
             if self.lazy and rule.run_slots():
                 raise ValueError(
                     f"Recipe: lazy=True cannot serve {type(rule).__name__}, which sums over all "
@@ -69,8 +75,9 @@ class Recipe(Config):
 
     def _identity(self) -> tuple[Any, ...]:
         """The settings, with the overrides in their order, since the first match wins."""
-        settings = (getattr(self, key) for key in hints(type(self)))
-        return tuple(tuple(x.items()) if isinstance(x, Mapping) else x for x in settings)
+        tables = {pattern: frozenset(x.items()) for pattern, x in self.tables.items()}
+        in_order = tuple({**(self.overrides or {}), **tables}.items())
+        return tuple(in_order if x == "overrides" else getattr(self, x) for x in hints(type(self)))
 
     @classmethod
     def from_dict(cls, table: Mapping[str, Any]) -> Self:
@@ -97,6 +104,16 @@ class Recipe(Config):
         """Write every setting to a .yaml, .json or .toml file, which is replaced in one move."""
         with _naming(path):
             files.write(Path(path), {"version": FORMAT_VERSION, **self.to_dict()})
+
+    @property
+    def replacements(self) -> dict[str, Rule]:
+        """The overrides that are rules."""
+        return {key: x for key, x in (self.overrides or {}).items() if isinstance(x, Rule)}
+
+    @property
+    def tables(self) -> dict[str, Table]:
+        """The overrides that change settings."""
+        return {key: x for key, x in (self.overrides or {}).items() if not isinstance(x, Rule)}
 
     @property
     def guarded(self) -> bool:

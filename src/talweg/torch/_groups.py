@@ -1,9 +1,7 @@
 """Parameter groups: the rule's settings as plain values, which anyone may change between steps."""
 
-import difflib
 import math
 import operator
-import warnings
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, TypeAlias
@@ -15,6 +13,7 @@ from talweg.engine.routing import Route
 from talweg.recipe import Recipe, foreign
 from talweg.rules.base import Rule
 from talweg.schedules import Schedule
+from talweg.torch._ignored import IgnoredSettings
 from talweg.torch._step.inputs import structure
 
 Group: TypeAlias = dict[str, Any]
@@ -32,7 +31,8 @@ class GroupRules:
     """The rule of each group, which follows from that group's dict alone.
 
     A group's "lr" is the rate before the recipe's schedule, or a factor on the rule's rate where
-    that is a schedule itself. Overrides follow changes of it in proportion to `base_lr`.
+    that is a schedule itself. Overrides with a rate of their own follow changes of it in proportion
+    to `base_lr`.
     """
 
     def __init__(self, recipe: Recipe, base_lr: float | None = None) -> None:
@@ -45,15 +45,18 @@ class GroupRules:
         self.rules: list[Rule] = []
         self.structures: list[Hashable] = []
         """Changes whenever the rules may need other state or other kernels."""
+        self.ignored = IgnoredSettings(recipe)
 
-    def admit(self, given: Mapping[str, Any]) -> Group:
+    def anew(self, base_lr: float) -> "GroupRules":
+        """Rules that have read no groups yet, and repeat no warning."""
+        new = GroupRules(self.recipe, base_lr)
+        new.ignored = self.ignored
+        return new
+
+    def admit(self, given: Mapping[str, Any], index: int) -> Group:
         """A new group, checked and completed. Its schedules move out of the way of schedulers."""
         main, known = self.recipe.rule, hints(type(self.recipe.rule))
-        for key in given.keys() - known.keys():
-            if near := difflib.get_close_matches(str(key), known, n=1, cutoff=0.85):
-                warnings.warn(
-                    f"{key!r} in a group is ignored; did you mean {near[0]!r}?", stacklevel=4
-                )
+        self.ignored.admit(given, index)
         foreign.check_group(given, main)
         rule = replace(main, **{key: given[key] for key in known if key in given})
         group = {k: x for k, x in given.items() if k not in (*known, STEP, SCHEDULES)}
@@ -72,6 +75,7 @@ class GroupRules:
             structures = {key: structure(rule) for key, rule in distinct.items()}
             self.rules = [distinct[tuple(each)] for each in settings]
             self.structures = [structures[tuple(each)] for each in settings]
+            self.ignored.check(self.rules)
         elif rates == self._rates:
             return
         self._settings, self._rates, self._followed = settings, rates, {}
@@ -83,7 +87,8 @@ class GroupRules:
             scheduled = isinstance(main.lr, Schedule)
             main = main.with_settings(lr=main.lr * rate if scheduled else rate)
             rule = route.follow(self.recipe, main)
-            if route.override is not None and rate != self.base_lr > 0:
+            own_rate = route.override is not None or "lr" in route.changes(self.recipe)
+            if own_rate and rate != self.base_lr > 0:
                 rule = rule.with_settings(lr=rule.lr * (rate / self.base_lr))
             self._followed[route] = rule
         return self._followed[route]

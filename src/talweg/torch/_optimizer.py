@@ -12,14 +12,14 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from talweg.engine import report
-from talweg.engine.parameters import Parameter
+from talweg.engine.parameters import Hints, Parameter, listed
 from talweg.ops.torch import xp
 from talweg.recipe import Recipe
 from talweg.recipe.recipe import as_recipe
 from talweg.rules import Rule
 from talweg.torch import _checkpoint, _internals, _loss_scaling, _modes, _parameters, _pickling
 from talweg.torch._distributed.collectives import find_ddp, world_size
-from talweg.torch._groups import GivenGroup, GroupRules
+from talweg.torch._groups import GivenGroup
 from talweg.torch._step import tensors
 from talweg.torch._step.executor import Executor
 from talweg.torch._step.step_counter import StepCounter
@@ -36,7 +36,9 @@ class Optimizer(torch.optim.Optimizer):
         params: A model, or its parameters or groups as torch's optimisers take them. Overrides,
             layouts and the default routing go by names, so give the model or named parameters.
         recipe: A recipe or a bare rule. A group may change any argument of its rule.
-        layouts: The meaning of each axis, by name pattern, where it is not torch's usual one.
+        groups: With a model as `params`: the groups to train, as torch's optimisers take them.
+        layouts: The meaning of each axis, by name pattern, where talweg does not find it.
+        roles: Likewise, what a matrix is: "hidden", "embedding", "head" or "vector".
         fused: False makes every parameter take the eager path.
         process_group: Ranks that hold the same parameters and get the same gradients. A matrix
             rule's work and state are divided among them. A DDP model brings its own.
@@ -49,19 +51,24 @@ class Optimizer(torch.optim.Optimizer):
         params: nn.Module | Iterable[Any],
         recipe: Recipe | Rule,
         *,
+        groups: Iterable[dict[str, Any]] | None = None,
         layouts: Mapping[str, str] | None = None,
+        roles: Mapping[str, str] | None = None,
         fused: bool = True,
         process_group: Any = None,
     ) -> None:
         ddp = find_ddp(params)
         process_group = ddp.process_group if ddp and process_group is None else process_group
-        self._start(Training(as_recipe(recipe), layouts or {}, fused, process_group))
+        self._start(Training(as_recipe(recipe), Hints.of(layouts, roles), fused, process_group))
         if isinstance(params, nn.Module):
             self._training.added = dict(_parameters.of_model(params))
-            params = list(self._training.added)
-        elif isinstance(params, set | frozenset):
+            params = list(self._training.added) if groups is None else groups
+        elif groups is not None:
+            raise TypeError("groups= goes with a model: Optimizer(model, recipe, groups=groups)")
+        if isinstance(params, set | frozenset):
             raise TypeError("parameters must come in a fixed order, which a set does not have")
         super().__init__(params, dict(self._training.rules.defaults))
+        _warn_of_ungrouped(self._training.added, self.param_groups)
         self._executor_if_sure()
         self._training.stamp(self.param_groups)
 
@@ -137,11 +144,15 @@ class Optimizer(torch.optim.Optimizer):
         executor, training = self._executor(), self._training
         with torch.no_grad():
             paths = executor.paths(training.rules.rule, training.counter)
+        rules = [training.rules.rule(entry.route) for entry in executor.plan.entries]
         return report.explain(
             executor.plan.entries,
             paths,
             map(xp.on_accelerator, executor.params),
             executor.kept(),
+            report.Moment(
+                self.recipe, training.counter.step, executor.state.counts.tolist(), rules
+            ),
             executor.held_bytes(),
             sum(executor.workspace.sizes.values()),
         )
@@ -150,7 +161,7 @@ class Optimizer(torch.optim.Optimizer):
         if not isinstance(param_group, dict):
             raise TypeError(f"a parameter group must be a dict, got {type(param_group).__name__}")
         training = self._training
-        group = training.rules.admit(param_group)
+        group = training.rules.admit(param_group, len(self.param_groups))
         ties: dict[Tensor, Parameter] = {}
         if not isinstance(group["params"], Tensor | set):
             group["params"], ties = _without_ties(list(group["params"]))
@@ -160,7 +171,8 @@ class Optimizer(torch.optim.Optimizer):
         super().add_param_group(group)
         for key in unset:
             group.pop(key)  # a default in place of this group's schedule
-        training.added = dict.fromkeys(group["params"]) | ties | training.added
+        for param in group["params"]:
+            training.added.setdefault(param, ties.get(param))
         table = training.parameters
         try:
             if table.described:  # otherwise more groups may follow, from the constructor
@@ -198,7 +210,7 @@ class Optimizer(torch.optim.Optimizer):
         training.read(self.param_groups, self.state)
         training.counter.settle()
         saved = _checkpoint.take_apart(state_dict, self.param_groups, training.rules)
-        rules = GroupRules(self.recipe, saved.base_lr)
+        rules = training.rules.anew(saved.base_lr)
         rules.read(saved.groups)
         sources = [group for group in state_dict["param_groups"] for _ in group["params"]]
         entries = training.entries(rules, saved.tables)
@@ -320,6 +332,12 @@ class Request:
     def __init__(self, clipped_norm: Tensor | None) -> None:
         self.clipped_norm = clipped_norm
         self.norm: Any = None
+
+
+def _warn_of_ungrouped(known: Mapping[Tensor, Parameter | None], groups: list[Any]) -> None:
+    grouped = {param for group in groups for param in group["params"]}
+    if left := [p.name for x, p in known.items() if p and x.requires_grad and x not in grouped]:
+        warnings.warn(f"no group has {listed(left)}, which will not be trained", stacklevel=3)
 
 
 def _without_ties(members: list[Any]) -> tuple[list[Any], dict[Tensor, Parameter]]:

@@ -8,9 +8,10 @@ from typing import Any
 
 from torch import Tensor
 
-from talweg.engine.parameters import Parameter, complete
+from talweg.engine.parameters import Hints, Parameter, complete
 from talweg.engine.plan import Entry
-from talweg.engine.routing import Route, check_routes, route, select_pruned
+from talweg.engine.route_checks import check_routes
+from talweg.engine.routing import Route, all_rules, find_routes, select_pruned, split
 from talweg.layout import Layout
 from talweg.recipe import Recipe
 from talweg.torch import _parameters
@@ -29,11 +30,11 @@ class ParameterTable:
     def __init__(
         self,
         recipe: Recipe,
-        layouts: Mapping[str, str],
+        hints: Hints,
         described: Sequence[Parameter] = (),
         places: Mapping[Tensor, int] | None = None,
     ) -> None:
-        self._recipe, self._layouts = recipe, layouts
+        self._recipe, self._hints = recipe, hints
         self.described, self.places = list(described), dict(places or {})
         self.params: list[Tensor] = []
         self._groups: list[tuple[Mapping[str, Any], list[Tensor]]] = []
@@ -51,9 +52,10 @@ class ParameterTable:
     def updated(self, groups: Groups, added: Mapping[Tensor, Parameter | None]) -> "ParameterTable":
         """The table for the groups as they are now.
 
-        `added` has the tensors that came through `add_param_group`, with what is known of each.
+        `added` has the tensors that came through `add_param_group`, with what is known of each,
+        and those of a model that was given with its groups.
         """
-        new = ParameterTable(self._recipe, self._layouts, self.described, self.places)
+        new = ParameterTable(self._recipe, self._hints, self.described, self.places)
         new._groups = [(group, list(group["params"])) for group in groups]
         new.params = [param for _, members in new._groups for param in members]
         new._sizes, present = [len(members) for _, members in new._groups], set(new.params)
@@ -73,20 +75,21 @@ class ParameterTable:
         new._describe_newcomers(added)
         new._refuse_flattened(strangers)
         grew = len(new.described) > len(self._completed)
-        new._completed = complete(new.described, self._layouts) if grew else self._completed
+        new._completed = complete(new.described, self._hints) if grew else self._completed
+        routes = find_routes(self._recipe, new._completed)
         if len(new.described) > len(self.described):
-            check_routes(self._recipe, new._completed)
+            check_routes(self._recipe, new._completed, routes)
         new._pruned = select_pruned(self._recipe.prune, new._completed)
         indices = [index for index, size in enumerate(new._sizes) for _ in range(size)]
         pairs = zip(new.params, indices, strict=True)
-        new._routes = [route(self._recipe, new._completed[new.places[x]], i) for x, i in pairs]
+        new._routes = [routes[new.places[param]]._replace(group=i) for param, i in pairs]
         return new
 
     def entry(self, position: int, rules: GroupRules) -> Entry:
         """How the parameter at this position is trained, in its present type and shape."""
         param, found = self.params[position], self._routes[position]
         parameter = _parameters.as_it_is_now(self._completed[self.places[param]], param)
-        pruned = self._pruned[self.places[param]]
+        parameter, pruned = split(self._recipe, parameter), self._pruned[self.places[param]]
         return Entry(parameter, found, rules.rule(found), pruned, self._recipe.kahan)
 
     def _replacements(self, new: "ParameterTable") -> Iterator[tuple[Tensor, Tensor]]:
@@ -111,11 +114,12 @@ class ParameterTable:
         """Two models' parameters may have one name. The later then goes by its place too."""
         taken = {parameter.name for parameter in self.described}
         named = self._given_names()
-        for param in self.params:
+        for param in (*added, *self.params):
             if param not in self.places:
                 place = self.places[param] = len(self.described)
-                name = named.get(param) or _parameters.unnamed(place)
-                parameter = added.get(param) or _parameters.of_named([(name, param)])[param]
+                if (parameter := added.get(param)) is None and param in named:
+                    parameter = _parameters.of_named([(named[param], param)])[param]
+                parameter = parameter or _parameters.of_unnamed(place, param)
                 if parameter.name in taken:
                     unique = f"{parameter.name}#{place}"
                     parameter = replace(parameter, names=(unique, *parameter.names))
@@ -125,7 +129,7 @@ class ParameterTable:
     def _refuse_flattened(self, strangers: Sequence[Tensor]) -> None:
         """FSDP1 and ZeRO-3 mark their flat pieces. ZeRO-1 and -2 just put them into the groups."""
         recipe, present = self._recipe, {self.places[param] for param in self.params}
-        rules = (recipe.rule, *(recipe.overrides or {}).values())
+        rules = all_rules(recipe).values()
         needs = [type(rule).__name__ for rule in rules if rule.view(Layout((2, 2), "oi"))]
         needs += ["pruning"] if recipe.prune else []
         flat = next(filter(_parameters.is_flattened, self.params), None)
@@ -134,6 +138,7 @@ class ParameterTable:
         elif any(len(x.shape) > 1 for i, x in enumerate(self.described) if i not in present):
             flat = next((param for param in strangers if param.ndim == 1), None)
             needs += ["an override"] if recipe.overrides else []
+            needs += ["layer_decay"] if recipe.layer_decay else []
         if flat is not None and needs:
             raise ValueError(
                 f"{self.described[self.places[flat]].name} is a flattened shard, as FSDP1 and ZeRO "

@@ -1,14 +1,15 @@
 """Describes torch parameters to the engine, using what their modules and names give away."""
 
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
 from torch import Tensor, nn
 
-from talweg.engine.parameters import Parameter, Role, complete, describe
+from talweg.engine.parameters import Hints, Parameter, complete, describe
 from talweg.ops.torch import xp
+from talweg.recipe.overrides import Role
 
 _WRAPPERS = re.compile(r"(?<![^.])(_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)\.")
 _NORMS = (nn.LayerNorm, nn.RMSNorm)
@@ -16,7 +17,7 @@ _TRANSPOSED = (nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
 
 
 def survey(
-    source: nn.Module | Iterable[Any], layouts: Mapping[str, str] | None = None
+    source: nn.Module | Iterable[Any], hints: Hints | None = None
 ) -> tuple[list[Tensor], list[Parameter]]:
     """The distinct parameters of a model or of a list, named or not, and their descriptions."""
     if isinstance(source, nn.Module):
@@ -24,7 +25,7 @@ def survey(
     else:
         pairs = (x if isinstance(x, tuple) else (unnamed(i), x) for i, x in enumerate(source))
         found = of_named(pairs)
-    return list(found), complete(list(found.values()), layouts)
+    return list(found), complete(list(found.values()), hints)
 
 
 def of_model(model: nn.Module) -> dict[Tensor, Parameter]:
@@ -56,6 +57,12 @@ def without_wrappers(name: str) -> str:
 
 def unnamed(position: int) -> str:
     return f"param{position}"
+
+
+def of_unnamed(position: int, tensor: Tensor) -> Parameter:
+    parameter = of_named([(unnamed(position), tensor)])[tensor]
+    matrix = parameter.role != "vector"
+    return replace(parameter, reason="it has no name", doubt="role") if matrix else parameter
 
 
 def unwrap(model: nn.Module) -> nn.Module:

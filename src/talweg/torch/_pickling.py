@@ -8,7 +8,7 @@ from typing import Any
 from torch import distributed
 
 from talweg.engine.counters import Counters
-from talweg.engine.parameters import Parameter
+from talweg.engine.parameters import Hints, Parameter
 from talweg.engine.state import FORMAT_VERSION
 from talweg.engine.validation import check_version
 from talweg.layout import Layout
@@ -25,7 +25,7 @@ def to_record(training: Training) -> dict[str, Any]:
     return {
         "version": FORMAT_VERSION,
         "recipe": training.recipe,
-        "layouts": training.layouts,
+        "hints": astuple(training.hints),
         "fused": training.compilation.fused,
         "base_lr": training.rules.base_lr,
         "counters": training.counter.settle()._asdict(),
@@ -46,15 +46,13 @@ def from_record(record: dict[str, Any], process_group: Any = None) -> Training:
             process_group = distributed.group.WORLD
         elif set(record["owners"].values()) - {ranks[1].index(ranks[0])}:
             damage = f"this pickle has only rank {ranks[0]}'s share of state that was divided"
-    training = Training(recipe, record["layouts"], record["fused"], process_group)
+    training = Training(recipe, Hints(*record["hints"]), record["fused"], process_group)
     training.rules, training.owners = GroupRules(recipe, record["base_lr"]), dict(record["owners"])
     training.counter = StepCounter(recipe, Counters(**record["counters"]), record["run"], damage)
     described = [
         Parameter(names, Layout(*layout), *rest) for names, layout, *rest in record["parameters"]
     ]
-    training.parameters = ParameterTable(
-        recipe, training.layouts, described, dict(record["places"])
-    )
+    training.parameters = ParameterTable(recipe, training.hints, described, dict(record["places"]))
     return training
 
 
@@ -67,7 +65,7 @@ def record_of_format_1(state: dict[str, Any]) -> dict[str, Any]:
     return {
         "version": 1,
         "recipe": groups.recipe,
-        "layouts": state.pop("_layouts"),
+        "hints": astuple(Hints.of(state.pop("_layouts"), None)),
         "fused": state.pop("_fused"),
         "base_lr": groups.base_lr,
         "counters": dict(zip(Counters._fields, books, strict=True)),

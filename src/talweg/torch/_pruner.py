@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from talweg._config import WrongType, convert
+from talweg.engine.parameters import Hints
 from talweg.engine.report import sparsity_stats
 from talweg.engine.routing import select_pruned
 from talweg.engine.state import FORMAT_VERSION
@@ -31,7 +32,7 @@ class Pruner:
             and gathers the weights to choose them.
         optimizer: The pruner steps after each of its steps, except one that a `GradScaler` skips,
             and leaves frozen weights dense. Without one, call `step` after each update.
-        layouts: As for `Optimizer`.
+        layouts, roles: As for `Optimizer`.
     """
 
     def __init__(
@@ -41,9 +42,10 @@ class Pruner:
         optimizer: torch.optim.Optimizer | None = None,
         *,
         layouts: Mapping[str, str] | None = None,
+        roles: Mapping[str, str] | None = None,
     ) -> None:
         self.prune: Prune = convert(prune, Prune, "Pruner: prune")
-        weights, parameters = survey(model, layouts)
+        weights, parameters = survey(model, Hints.of(layouts, roles))
         rows = zip(weights, parameters, select_pruned(self.prune, parameters), strict=True)
         chosen = [(x, p) for x, p, pruned in rows if pruned and (x.requires_grad or not optimizer)]
         if not chosen:

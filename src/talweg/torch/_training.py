@@ -6,14 +6,15 @@ them, apart from the run's counters.
 
 import gc
 import operator
-from collections.abc import Container, Mapping, MutableMapping, Sequence
+from collections.abc import Container, MutableMapping, Sequence
 from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
 
-from talweg.engine.parameters import Parameter
+from talweg.engine.parameters import Hints, Parameter
 from talweg.engine.plan import Entry, Plan
+from talweg.engine.routing import all_rules
 from talweg.recipe import Recipe, foreign
 from talweg.schedules import Schedule
 from talweg.torch._distributed import shards
@@ -32,11 +33,9 @@ States: TypeAlias = MutableMapping[Any, Any]
 class Training:
     """The rules, the parameters and the executor for the groups and the state as they are now."""
 
-    def __init__(
-        self, recipe: Recipe, layouts: Mapping[str, str], fused: bool, process_group: Any
-    ) -> None:
-        self.recipe, self.layouts, self.process_group = recipe, dict(layouts), process_group
-        self.rules, self.parameters = GroupRules(recipe), ParameterTable(recipe, self.layouts)
+    def __init__(self, recipe: Recipe, hints: Hints, fused: bool, process_group: Any) -> None:
+        self.recipe, self.hints, self.process_group = recipe, hints, process_group
+        self.rules, self.parameters = GroupRules(recipe), ParameterTable(recipe, hints)
         self.counter, self.compilation = StepCounter(recipe), Compilation(fused)
         self.owners: dict[str, int] = {}
         """By name, the rank that holds each state that is divided."""
@@ -119,6 +118,7 @@ class Training:
         tables = [state.get(param, {}) for param in params]
         for param, entry, table in zip(params, entries.values(), tables, strict=True):
             self._reconcile(param, entry, table)
+        self.rules.ignored.watch(entries.values(), self.rules.rules)
         self.release()
         with torch.inference_mode(False), torch.no_grad():
             executor = Executor(
@@ -186,7 +186,7 @@ class Training:
     def _spanning(self) -> str | None:
         """A part of the recipe that takes one call of `step` for one step of all parameters."""
         recipe = self.recipe
-        rules = (*self.rules.rules, *(recipe.overrides or {}).values())
+        rules = (*self.rules.rules, *all_rules(recipe).values())
         if recipe.schedule or any(isinstance(rule.lr, Schedule) for rule in rules):
             return "schedule"
         parts: dict[str, object] = {"clip": recipe.clip, "guard": recipe.guarded}

@@ -71,7 +71,7 @@ class Batcher:
     def _kind(self, index: int) -> Hashable:
         """A refresh takes its settings from one rule, so it keeps to one group."""
         entry = self._entries[index]
-        return self._structures[index], entry.dtype, entry.preconditioned and entry.route
+        return self._structures[index], entry.dtype, entry.preconditioned and entry.route.unscaled
 
     def _sort(self, weights: Weights, state: InPlaceState, shared: Container[int]) -> Iterator[Job]:
         """Neighbours in a bucket share a job if they have gradients and are alike."""

@@ -138,7 +138,7 @@ class InPlaceState:
         if old is not None:
             new.copy_(old)
         elif not new.is_meta:
-            new.fill_(self._entries[index].state[key].fill)
+            new.fill_(float(self._entries[index].state[key].fill))
 
     def _old(self, index: int, key: str) -> Any:
         old = self._tables[index].get(key)

@@ -2,6 +2,7 @@
 
 from array import array
 from collections.abc import Sequence
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -45,9 +46,8 @@ class TensorList(list[Any]):
         return self._addresses
 
     def addresses_of(self, indices: Sequence[int]) -> Words:
-        """Of these entries, which are in rising order."""
         found = self.addresses()
-        return array("q", found if len(indices) == len(found) else [found[i] for i in indices])
+        return array("q", itemgetter(*indices)(found) if len(indices) > 1 else [found[indices[0]]])
 
 
 def addresses(tensors: Sequence[Tensor]) -> list[int]:

@@ -1,0 +1,86 @@
+"""How far below a model's last layer each parameter is, for layer-wise decay of the rate.
+
+As in BEiT's fine-tuning (Bao et al., arXiv 2106.08254), a layer is one of the model's numbered
+blocks. All that comes before them is one more layer, and so is all that comes after.
+"""
+
+import re
+from collections import defaultdict
+from collections.abc import Sequence
+
+from talweg.engine.parameters import Parameter
+
+Path = tuple[str, ...]
+
+_FIRST, _LAST = ("<first>",), ("<last>",)
+_NUMBER = re.compile(r"_?\d+$")
+_LISTS = re.compile(r"layers|\w*blocks|stages|h|\d+")  # whose numbered members are layers too
+_INPUT = re.compile(r"embed|stem|token|(^|_)(in|input|pos)(_|$)", re.IGNORECASE)
+
+
+def depths(parameters: Sequence[Parameter]) -> list[int]:
+    """0 for the last layer, 1 for the one below it, and so on. They are given input first."""
+    blocks = _blocks([parameter.path for parameter in parameters])
+    for parameter, block in zip(parameters, blocks, strict=True):
+        _check(parameter, block)
+    if not any(blocks):  # each module is a layer then
+        blocks = [parameter.path[:-1] or parameter.path for parameter in parameters]
+    layers = _layers(parameters, blocks)
+    order = sorted(dict.fromkeys(layers), key=lambda x: (x == _LAST) - (x == _FIRST))
+    below = {layer: depth for depth, layer in enumerate(reversed(order))}
+    return [below[layer] for layer in layers]
+
+
+def _layers(parameters: Sequence[Parameter], blocks: Sequence[Path]) -> list[Path]:
+    """A module that has only vectors, such as a norm, joins the layer before it."""
+    modules = [block or p.path[:-1] or p.path for p, block in zip(parameters, blocks, strict=True)]
+    roles: dict[Path, set[str]] = defaultdict(set)
+    for parameter, module in zip(parameters, modules, strict=True):
+        roles[module] |= {parameter.role} - {"vector"}
+    inside = [i for i, block in enumerate(blocks) if block and "hidden" in roles[block]] or [0]
+    layers: list[Path] = []
+    for index, (module, block) in enumerate(zip(modules, blocks, strict=True)):
+        if "hidden" not in roles[module] and roles[module]:
+            layers.append(_LAST if "head" in roles[module] else _FIRST)
+        elif not block and (index < inside[0] or any(map(_INPUT.search, module))):
+            layers.append(_FIRST)
+        elif not block and index > inside[-1]:
+            layers.append(_LAST)
+        else:
+            layers.append(module if roles[module] else (layers or [_FIRST])[-1])
+    return layers
+
+
+def _blocks(paths: Sequence[Path]) -> list[Path]:
+    """For each path, its part up to the number of its block, or () if it is in none."""
+    siblings: dict[Path, set[str]] = defaultdict(set)
+    for path in paths:
+        for i, name in enumerate(path):
+            siblings[(*path[:i], _NUMBER.sub("", name))].add(name)
+
+    def is_numbered(path: Path, i: int) -> bool:
+        """The 2 of "gpt2" is no number of a block, and Keras leaves its first "dense" without."""
+        return path[i].isdigit() or len(siblings[(*path[:i], _NUMBER.sub("", path[i]))]) > 1
+
+    def block(path: Path) -> Path:
+        numbered = [i for i in range(len(path)) if is_numbered(path, i)]
+        end = numbered[0] if numbered else -1
+        for i in numbered[1:]:
+            if path[i].isdigit() and (i == end + 1 or _LISTS.fullmatch(path[i - 1])):
+                end = i
+        return path[: end + 1]
+
+    return list(map(block, paths))
+
+
+def _check(parameter: Parameter, block: Path) -> None:
+    if parameter.doubt == "role":
+        raise ValueError(
+            "layer_decay finds the layers by their names, and these parameters have none: give the "
+            "optimiser the model, or its named parameters"
+        )
+    if "b" in parameter.layout.axes and not block:
+        raise ValueError(
+            f"layer_decay needs a tensor for each layer, but {parameter.name} {parameter.shape} "
+            "stacks several, as nn.scan does"
+        )

@@ -1,0 +1,103 @@
+"""Says where a recipe would not do to a model what it seems to say, or rests on a guess."""
+
+import warnings
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
+
+from talweg._config import hints, suggest
+from talweg.engine.parameters import Parameter, listed, warn_unmatched
+from talweg.engine.routing import Route, is_pruned, split
+from talweg.recipe import Recipe
+from talweg.recipe.overrides import OWN_KEYS, arguments_for
+from talweg.rules.base import MatrixRule, Rule
+
+Routed = Sequence[tuple[Parameter, Route]]
+
+
+def check_routes(recipe: Recipe, parameters: Sequence[Parameter], routes: Sequence[Route]) -> None:
+    """Raise for a setting that cannot be applied, and warn of one that would have no effect."""
+    routed = list(zip(parameters, routes, strict=True))
+    rules = {found: found.follow(recipe, recipe.rule) for found in set(routes)}
+    warn_unmatched("overrides", recipe.overrides or {}, parameters)
+    main = [found for found in routes if found.override is None]
+    if main and all(found.companion for found in routes):
+        _warn(
+            f"no parameter is a hidden weight matrix, so none takes {_name(recipe.rule)}; "
+            f"all take {_name(rules[main[0]])}"
+        )
+    for pattern in recipe.tables:
+        _check_table(recipe, pattern, [(p, x) for p, x in routed if p.matches(pattern)], rules)
+    _check_splits(recipe, routed, rules)
+    _warn_of_guesses(recipe, [(p, x) for p, x in routed if p.doubt], rules)
+
+
+def _check_table(recipe: Recipe, pattern: str, routed: Routed, rules: dict[Route, Rule]) -> None:
+    table, where = recipe.tables[pattern], f"overrides[{pattern!r}]"
+    missed: dict[str, list[tuple[Parameter, Rule]]] = defaultdict(list)
+    for found in dict.fromkeys(x for _, x in routed):
+        rule, members = rules[found], [p for p, x in routed if x == found]
+        try:
+            replace(rule, **arguments_for(rule, table))
+        except ValueError as error:
+            raise type(error)(f"{where}, for {members[0].name}: {error}") from None
+        before = found._replace(companion=False).follow(recipe, recipe.rule)
+        for key in sorted(table.keys() - {*OWN_KEYS, *hints(type(rule)), *hints(type(before))}):
+            missed[key] += [(parameter, rule) for parameter in members]
+    for key, pairs in missed.items():
+        rule = pairs[0][1]
+        problem = f"{where}: {_name(rule)} has no argument {key!r}"
+        if len(pairs) == len(routed):
+            raise ValueError(f"{problem}; {suggest(key, hints(type(rule)))}")
+        _warn(f"{problem}, so that does not reach {listed([p.name for p, _ in pairs])}")
+    if "split" in table and routed and all(p.role == "vector" for p, _ in routed):
+        raise ValueError(f"{where}: split needs a matrix, and the pattern matches only vectors")
+
+
+def _check_splits(recipe: Recipe, routed: Routed, rules: dict[Route, Rule]) -> None:
+    """An element-wise rule treats the parts as separate matrices without being told."""
+    for parameter, found in routed:
+        layout = split(recipe, parameter).layout
+        if layout.parts and (view := rules[found].view(layout)) and view.parts != layout.parts:
+            raise ValueError(
+                f"overrides: {_name(rules[found])} cannot split {parameter.name}; only Muon, SOAP "
+                "and Shampoo treat the parts of a matrix by themselves"
+            )
+
+
+def _warn_of_guesses(recipe: Recipe, routed: Routed, rules: dict[Route, Rule]) -> None:
+    """Only where the guess decides something: under a matrix rule, or in structured pruning."""
+    structured = recipe.prune and (recipe.prune.block or recipe.prune.pattern)
+    unnamed, unclear = [], []
+    for parameter, found in routed:
+        as_matrix = isinstance(rules[found], MatrixRule)
+        if parameter.doubt == "role" and as_matrix:
+            unnamed.append((parameter, rules[found]))
+        elif parameter.doubt == "layout" and (
+            as_matrix or (structured and is_pruned(recipe.prune, parameter))
+        ):
+            unclear.append(parameter)
+    if unnamed:
+        _warn(
+            f"{listed([p.name for p, _ in unnamed])} came without names, so talweg cannot tell an "
+            f"embedding or a head from a hidden weight, and {_name(unnamed[0][1])} takes them all. "
+            "Give the model too, as in Optimizer(model, recipe, groups=groups), or confirm it "
+            'with roles={"param*": "hidden"}'
+        )
+    if unclear:
+        first, axes = unclear[0], unclear[0].layout.axes
+        batch = "b" * (len(axes) - 2) + ("oi" if axes[0] == "o" else "io")
+        _warn(
+            f"talweg can only guess what the axes of {listed([p.name for p in unclear])} mean. It "
+            f"reads {first.name} {first.shape} as {axes!r}. Confirm that with "
+            f'layouts={{"{first.pattern}": "{axes}"}}, or write "{batch}" for a batch of matrices; '
+            f'if it is no hidden weight, say roles={{"{first.pattern}": "vector"}}'
+        )
+
+
+def _name(rule: Rule) -> str:
+    return type(rule).__name__
+
+
+def _warn(message: str) -> None:
+    warnings.warn(message, stacklevel=6)

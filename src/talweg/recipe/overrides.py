@@ -1,0 +1,81 @@
+"""A recipe's overrides: rules that replace the main one, and tables that change its settings."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from typing import Any, Literal, TypeAlias, get_args
+
+from talweg._config import (
+    NonNegative,
+    Size,
+    WrongType,
+    as_table,
+    check_keys,
+    convert,
+    hints,
+    suggest,
+)
+from talweg.rules.base import MatrixRule, Rule
+
+Role: TypeAlias = Literal["hidden", "embedding", "head", "vector"]
+
+Table: TypeAlias = Mapping[str, Any]
+"""Arguments of rules, and those of `OWN_KEYS`."""
+
+OWN_KEYS = {"lr_scale": NonNegative, "split": Size | tuple[Size, ...]}
+"""The keys of a table that are no argument of a rule, with their annotations."""
+
+BY_ROLE = "role:"
+"""How a pattern begins that stands for the parameters of one role."""
+
+
+def checked(main: Rule, overrides: Mapping[str, Any]) -> dict[str, Rule | Table]:
+    """The overrides in their normal form. A table with a "name" is a rule."""
+    found: dict[str, Rule | Table] = {}
+    for pattern, x in overrides.items():
+        check_pattern(pattern, "overrides")
+        named = isinstance(x, Mapping) and "name" in map(str.lower, x)
+        found[pattern] = convert(x, Rule, f"overrides[{pattern!r}]") if named else x
+    rules = with_companions([main, *(x for x in found.values() if isinstance(x, Rule))])
+    return {
+        pattern: x if isinstance(x, Rule) else _table(x, rules, f"overrides[{pattern!r}]")
+        for pattern, x in found.items()
+    }
+
+
+def check_pattern(pattern: str, setting: str) -> None:
+    choices = [BY_ROLE + role for role in get_args(Role)]
+    if pattern.lower().startswith(BY_ROLE) and pattern not in choices:
+        raise ValueError(f"{setting}: {pattern!r} names no role; {suggest(pattern, choices)}")
+
+
+def with_companions(rules: Iterable[Rule]) -> list[Rule]:
+    rules = list(rules)
+    return rules + [rule.companion() for rule in rules if isinstance(rule, MatrixRule)]
+
+
+def arguments_for(rule: Rule, table: Table) -> dict[str, Any]:
+    """The part of a table that this rule takes."""
+    return {key: x for key, x in table.items() if key in hints(type(rule))}
+
+
+def _table(given: Table, rules: list[Rule], where: str) -> Table:
+    known = dict.fromkeys([*OWN_KEYS, *(key for rule in rules for key in hints(type(rule)))])
+    table = as_table(given, known)
+    if not table:
+        raise WrongType(f"{where} is empty: give it a rule's name, or the settings to change")
+    check_keys(where, table, [*known, "name"])
+    return {key: _value(key, x, rules, where) for key, x in table.items()}
+
+
+def _value(key: str, value: Any, rules: list[Rule], where: str) -> Any:
+    """As read by the first rule that accepts it. The others wait until a parameter has them."""
+    if key in OWN_KEYS:
+        return convert(value, OWN_KEYS[key], f"{where}: {key}")
+    errors = []
+    for rule in (rule for rule in rules if key in hints(type(rule))):
+        try:
+            converted = convert(value, hints(type(rule))[key], f"{where}: {key}")
+            return getattr(replace(rule, **{key: converted}), key)
+        except ValueError as error:
+            errors.append(error)
+    raise errors[0]
