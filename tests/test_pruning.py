@@ -209,3 +209,71 @@ def test_nothing_to_export():
     for source in (network(), tw.torch.Optimizer(network(), tw.SGD())):
         with pytest.raises(ValueError, match="nothing is pruned"):
             tw.torch.to_sparse(source)
+
+
+def half_zero(x, seed):
+    """Zeros that magnitude would not have chosen."""
+    return x * (np.random.default_rng(seed).permutation(x.size).reshape(x.shape) % 2)
+
+
+SPARSE, PUSHES = problem({"first": (8, 8), "second": (8, 8), "blank": (8, 8)}, 4, scale=5)
+SPARSE = {"first": half_zero(SPARSE["first"], 0), "second": half_zero(SPARSE["second"], 1)} | {
+    "blank": np.zeros((8, 8))
+}
+
+
+@pytest.mark.parametrize("path", ["numpy", *COMPILED])
+@pytest.mark.parametrize(
+    ("prune", "held"),
+    [
+        (tw.Prune(0.5), 64),
+        (tw.Prune(0.25), 32),
+        (tw.Prune(1 / 3, scope="global"), 64),
+        (tw.Prune(SparsityRamp(initial=0.5, final=0.75, begin=9, end=12)), 64),
+        (tw.Prune(SparsityRamp(final=0.75, begin=9, end=12)), 0),
+    ],
+)
+def test_a_sparse_model_keeps_as_many_zeros_as_are_asked_and_a_blank_layer_learns(
+    path, prune, held
+):
+    result = run(path, tw.Recipe(tw.SGD(1.0), prune=prune), SPARSE, PUSHES)
+    zeros = {name: result[name] == 0 for name in ("first", "second")}
+    assert sum(x.sum() for x in zeros.values()) == held
+    assert not any(SPARSE[name][x].any() for name, x in zeros.items())
+    assert np.count_nonzero(result["blank"]) >= 32
+
+
+@pytest.mark.parametrize("attached", [True, False])
+def test_a_pruner_keeps_the_zeros_that_came_in(attached):
+    weight = torch.tensor(SPARSE["first"], requires_grad=True)
+    optimizer = torch.optim.SGD([weight], lr=1.0)
+    pruner = tw.torch.Pruner([("w", weight)], tw.Prune(0.5), optimizer if attached else None)
+    for grads in PUSHES:
+        weight.grad = torch.tensor(grads["first"])
+        optimizer.step()
+        attached or pruner.step()
+    np.testing.assert_array_equal(weight == 0, SPARSE["first"] == 0)
+
+
+@pytest.mark.parametrize("by_recipe", [True, False])
+def test_stats_and_the_export_follow_weights_that_were_loaded(by_recipe):
+    weight, prune = torch.tensor(PARAMS["matrix"], requires_grad=True), tw.Prune(0.9)
+    named, weight.grad = [("w", weight)], torch.ones_like(weight)
+    if by_recipe:
+        source = tw.torch.Optimizer(named, tw.Recipe(tw.SGD(), prune=prune))
+    else:
+        source = tw.torch.Pruner(named, prune)
+    source.step()
+    weight.data.copy_(torch.tensor(half_zero(PARAMS["matrix"], 0)))
+    assert source.stats()["sparsity"] == pytest.approx(32 / 63)
+    assert torch.equal(tw.torch.to_sparse(source)["w"].to_dense(), weight)
+
+
+def test_in_jax_they_follow_the_weights_that_are_given():
+    with start("jax-jit", tw.Recipe(tw.SGD(), prune=tw.Prune(0.9)), PARAMS) as training:
+        training.step(GRADS[0])
+    earlier = training.values | {"matrix": np.float32(half_zero(PARAMS["matrix"], 0).T)}
+    by_tensor = tw.jax.stats(training.state, earlier)["sparsity_by_tensor"]
+    assert by_tensor["matrix"] == pytest.approx(32 / 63)
+    exported = tw.jax.to_sparse(earlier, training.state)["matrix"]
+    np.testing.assert_array_equal(exported.todense(), earlier["matrix"])

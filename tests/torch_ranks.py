@@ -22,7 +22,7 @@ from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_di
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
-from torch.distributed.tensor import DTensor, Shard
+from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 from torch.nn.parallel import DistributedDataParallel
 from torch_helpers import (
     Tied,
@@ -127,6 +127,22 @@ def check_sums_over_all_parameters_and_shards():
     for rule in (DoG(0.1), Anchored(block_size=6)):
         for wrap in (DistributedDataParallel, fsdp):
             check_equals_one_process(wrap, full_recipe(rule))
+
+
+def check_sharded_sparsity_follows_the_weights():
+    model, sparse = fsdp(network()), network()
+    tw.torch.Pruner(sparse, tw.Prune(0.5, block=(1, 2), include="0.weight")).step()
+    optimizer = Optimizer(model, tw.Recipe(tw.AdamW(0.5), prune=tw.Prune(0.5, include="0.weight")))
+    assert optimizer.stats()["sparsity"] == 0
+    with torch.no_grad():
+        model[0].weight.copy_(
+            distribute_tensor(sparse[0].weight, model[0].weight.device_mesh, [Shard(0)])
+        )
+    assert optimizer.stats()["sparsity"] == 0.5
+    train_step(loss_fn, model, optimizer)(share(batch(0)))
+    assert torch.equal(model[0].weight.full_tensor() == 0, sparse[0].weight == 0)
+    if dist.get_rank() == 0:
+        assert optimizer.stats()["sparsity"] == 0.5
 
 
 def check_per_replica_clipping():
@@ -440,6 +456,7 @@ def pair(folder):
 
 
 def three(folder):
+    check_sharded_sparsity_follows_the_weights()
     check_every_rule()
 
 

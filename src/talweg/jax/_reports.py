@@ -28,11 +28,13 @@ class _Summary(NamedTuple):
     masks: dict[str, jax.Array]
 
 
-def stats(state: PyTree) -> dict[str, Any]:
+def stats(state: PyTree, params: PyTree = None) -> dict[str, Any]:
     """`step`, `lr`, `grad_norm`, `skipped`, `root_failures` and any sparsity, as Python numbers.
 
     `state` is that of an optimiser or a pruner, or anything that holds one. Of several optimisers,
     the first gives the counts, and the root failures of all are added. Call it outside `jit`.
+
+    The sparsity is that of `params`. Without them, it is that of the state's masks.
     """
     optimizers, pruners = _find(state)
     if optimizers:
@@ -42,7 +44,7 @@ def stats(state: PyTree) -> dict[str, Any]:
         counts = {"step": int(pruners[0].counters.step)}
     masks = _masks(state)
     sizes = {name: math.prod(mask.shape) for name, mask in masks.items()}
-    return counts | report.sparsity_stats(_kept(masks), sizes)
+    return counts | report.sparsity_stats(_kept(_pruned(params, masks)), sizes)
 
 
 def explain(
@@ -64,26 +66,38 @@ def explain(
         kept, (optimizers, _) = _kept(_masks(state)), _find(state)
         for run in (run for run in optimizers[:1] if len(run.counts) == len(entries)):
             step, counts = int(run.counters.step), np.asarray(run.counts).tolist()
+    for entry, x in zip(entries, leaves.arrays, strict=True):
+        if entry.pruned and isinstance(x, jax.Array | np.ndarray) and not is_traced(x):
+            kept |= _kept({entry.name: x})
     moment = report.Moment(recipe, step, counts, [entry.rule for entry in entries])
     accelerated = map(xp.on_accelerator, leaves.arrays)
     return report.explain(entries, ["xla"] * len(entries), accelerated, kept, moment)
 
 
 def to_sparse(params: PyTree, state: PyTree) -> dict[str, BCOO]:
-    """The pruned parameters by name, each in its own shape, holding the weights that are kept."""
-    leaves, masks = Leaves(params), _masks(state)
-    if not masks:
+    """The pruned parameters by name, each in its own shape, with the weights that are not zero."""
+    if not (masks := _masks(state)):
         raise ValueError("nothing is pruned: this state has no masks")
-    weights, sparse = dict(zip(leaves.names, leaves.arrays, strict=True)), {}
+    sparse = {}
+    for name, weight in _pruned(params, masks).items():
+        dense = np.asarray(weight)
+        values, places = dense[dense != 0], np.argwhere(dense != 0).astype("int32")
+        sparse[name] = BCOO(
+            (values, places), shape=dense.shape, indices_sorted=True, unique_indices=True
+        )
+    return sparse
+
+
+def _pruned(params: PyTree, masks: dict[str, jax.Array]) -> dict[str, jax.Array]:
+    """The parameters that have these masks, or the masks themselves if there are none."""
+    if params is None:
+        return masks
+    leaves = Leaves(params)
+    weights = dict(zip(leaves.names, leaves.arrays, strict=True))
     for name, mask in masks.items():
         if name not in weights or jnp.shape(weights[name]) != mask.shape:
             raise ValueError(f"the state prunes {name} of shape {mask.shape}, which params lacks")
-        kept = np.asarray(mask)
-        values, places = np.asarray(weights[name])[kept], np.argwhere(kept).astype("int32")
-        sparse[name] = BCOO(
-            (values, places), shape=kept.shape, indices_sorted=True, unique_indices=True
-        )
-    return sparse
+    return {name: weights[name] for name in masks}
 
 
 def _find(state: PyTree) -> tuple[list[_Summary], list[_Summary]]:
@@ -121,6 +135,6 @@ def _masks(state: PyTree) -> dict[str, jax.Array]:
     return {name: mask for run in optimizers + pruners for name, mask in run.masks.items()}
 
 
-def _kept(masks: Mapping[str, jax.Array]) -> dict[str, int]:
+def _kept(arrays: Mapping[str, Any]) -> dict[str, int]:
     with xp.wide_types():
-        return {name: int(xp.count(mask)) for name, mask in masks.items()}
+        return {name: int(xp.count(x != 0)) for name, x in arrays.items()}

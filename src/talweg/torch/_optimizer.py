@@ -137,7 +137,7 @@ class Optimizer(torch.optim.Optimizer):
         executor = self._executor()
         sizes = {entry.name: entry.parameter.layout.size for _, entry in executor.plan.pruned()}
         counters = self._training.counter.settle()
-        return counters.stats() | report.sparsity_stats(executor.kept(), sizes)
+        return counters.stats() | report.sparsity_stats(executor.nonzero.read(), sizes)
 
     def explain(self) -> report.Explanation:
         """A table of each parameter's rule, layout, blocks, state bytes and execution path."""
@@ -149,7 +149,7 @@ class Optimizer(torch.optim.Optimizer):
             executor.plan.entries,
             paths,
             map(xp.on_accelerator, executor.params),
-            executor.kept(),
+            executor.nonzero.read(),
             report.Moment(
                 self.recipe, training.counter.step, executor.state.counts.tolist(), rules
             ),
@@ -302,11 +302,8 @@ class Optimizer(torch.optim.Optimizer):
         self._training.read(self.param_groups, self.state)
         return None if self._training.waits_for_sharding(self.state) else self._executor()
 
-    def _pruned(self) -> dict[str, tuple[Tensor, Tensor]]:
-        """Each pruned weight and its mask, by name."""
-        executor = self._executor()
-        weights = {entry.name: executor.params[index] for index, entry in executor.plan.pruned()}
-        return {name: (x, self.state[x]["mask"]) for name, x in weights.items()}
+    def _pruned(self) -> dict[str, Tensor]:
+        return self._executor().pruned
 
     def _check_plain_step(self) -> None:
         recipe, warned = self.recipe, self._training.compilation.warned

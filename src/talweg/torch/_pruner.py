@@ -1,6 +1,7 @@
 """Pruning for people who keep their own optimiser, and the export of pruned weights."""
 
 from collections.abc import Iterable, Mapping
+from functools import partial
 from typing import Any
 
 import torch
@@ -17,11 +18,11 @@ from talweg.ops.torch import xp
 from talweg.pruning import Prune, masks
 from talweg.torch import _modes
 from talweg.torch._distributed import shards
+from talweg.torch._distributed.collectives import Collectives
 from talweg.torch._optimizer import Optimizer
 from talweg.torch._parameters import survey
-
-_Pruned = dict[str, tuple[Tensor, Tensor]]
-"""Weights and their masks, by name."""
+from talweg.torch._sparsity import NonzeroCounts
+from talweg.torch._step.masks import Choice
 
 
 class Pruner:
@@ -54,25 +55,30 @@ class Pruner:
         self._layouts = [p.layout for _, p in chosen]
         self._masks = {p.name: xp.full(p.shape, True, "bool", x) for x, p in chosen}
         self._step = 0
-        self._hook = optimizer and _innermost(optimizer).register_step_post_hook(self._after_step)
+        self._nonzero = NonzeroCounts(self._weights, Collectives.find(None, weights))
+        self._hooks: list[Any] = []
+        if optimizer:
+            inner = _innermost(optimizer)
+            self._hooks.append(inner.register_step_pre_hook(self._inherit_zeros))
+            self._hooks.append(inner.register_step_post_hook(self._after_step))
+        elif not any(x.is_meta for x in weights):  # it will not see them again before an update
+            self._inherit_zeros()
 
     def step(self) -> None:
         """Put the pruned weights back to zero, and choose new masks if that is due."""
-        if self._hook:
+        if self._hooks:
             raise RuntimeError("this Pruner steps with its optimiser, so it would count twice")
         self._advance()
 
     def remove(self) -> None:
         """Stop following the optimiser. The zeros stay until it moves them."""
-        if self._hook:
-            self._hook.remove()
-        self._hook = None
+        while self._hooks:
+            self._hooks.pop().remove()
 
     def stats(self) -> dict[str, Any]:
         """`step`, `sparsity` and `sparsity_by_tensor`."""
-        kept = {name: int(xp.count(mask)) for name, mask in self._masks.items()}
         sizes = {name: mask.numel() for name, mask in self._masks.items()}
-        return {"step": self._step} | sparsity_stats(kept, sizes)
+        return {"step": self._step} | sparsity_stats(self._nonzero.read(), sizes)
 
     def state_dict(self) -> dict[str, Any]:
         return {"version": FORMAT_VERSION, "step": self._step, "masks": dict(self._masks)}
@@ -90,6 +96,24 @@ class Pruner:
         loaded = {name: saved[name].to(mask, copy=True) for name, mask in self._masks.items()}
         self._step, self._masks = int(state_dict["step"]), loaded
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {key: x for key, x in vars(self).items() if key != "_nonzero"}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A pickle of format 1 has one `_hook`, or None."""
+        vars(self).update({"_hooks": list(filter(None, [state.pop("_hook", None)]))} | state)
+        weights = list(self._weights.values())
+        self._nonzero = NonzeroCounts(self._weights, Collectives.find(None, weights))
+
+    @torch.no_grad()
+    def _inherit_zeros(self, *_: object) -> None:
+        if self._step == 0 and masks.inherits(self.prune):
+            self._choose(partial(masks.inherit, xp, self.prune))
+
+    def _choose(self, choice: Choice) -> None:
+        weights = list(map(_whole, self._weights.values()))
+        self._masks = dict(zip(self._weights, choice(weights, self._layouts), strict=True))
+
     def _after_step(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
         # GradScaler calls a fused optimiser even when it skips, and leaves this word for it.
         if not getattr(optimizer, "found_inf", False):
@@ -100,10 +124,9 @@ class Pruner:
         _modes.refuse_graph_capture()
         self._apply_masks()
         if masks.due(host, self.prune, self._step):
-            weights = list(map(_whole, self._weights.values()))
-            chosen = masks.choose(xp, self.prune, self._step, weights, self._layouts)
-            self._masks = dict(zip(self._weights, chosen, strict=True))
+            self._choose(partial(masks.choose, xp, self.prune, self._step))
             self._apply_masks()
+        self._nonzero.count_shards()
         self._step += 1
 
     def _apply_masks(self) -> None:
@@ -112,37 +135,31 @@ class Pruner:
             part = shards.local(weight, weight)
             torch.where(shards.local(mask, weight), part, part.new_zeros(()), out=part)
 
-    def _pruned(self) -> _Pruned:
-        return {name: (weight, self._masks[name]) for name, weight in self._weights.items()}
+    def _pruned(self) -> dict[str, Tensor]:
+        return self._weights
 
 
 def to_sparse(source: nn.Module | Optimizer | Pruner) -> dict[str, Tensor]:
-    """The pruned weights by name, as COO tensors in their own shapes.
+    """The weights that are not zero, by name, as COO tensors in their own shapes.
 
-    An optimiser or a pruner gives the weights that its masks keep. A model has no masks, so it
-    gives the weights other than zero, of each matrix or kernel that has a zero.
+    An optimiser or a pruner gives the parameters that it prunes. A model gives each matrix or
+    kernel that has a zero.
     """
-    found = _with_zeros(source) if isinstance(source, nn.Module) else _masked(_innermost(source))
+    if isinstance(source, nn.Module):
+        pairs = zip(*survey(source), strict=True)
+        found = {p.name: x for x, p in pairs if p.role != "vector" and not _whole(x).all()}
+    elif isinstance(inner := _innermost(source), Optimizer | Pruner):
+        found = inner._pruned()
+    else:
+        raise WrongType(f"expected a model, or talweg's Optimizer or Pruner, got {type(inner)}")
     if not found:
         raise ValueError(f"nothing is pruned in this {type(source).__name__}")
-    return {name: _coo(_whole(weight), _whole(mask)) for name, (weight, mask) in found.items()}
+    return {name: _coo(_whole(weight)) for name, weight in found.items()}
 
 
-def _with_zeros(model: nn.Module) -> _Pruned:
-    pairs = zip(*survey(model), strict=True)
-    found = {p.name: (x, _whole(x) != 0) for x, p in pairs if p.role != "vector"}
-    return {name: (x, mask) for name, (x, mask) in found.items() if not mask.all()}
-
-
-def _masked(source: object) -> _Pruned:
-    if not isinstance(source, Optimizer | Pruner):
-        raise WrongType(f"expected a model, or talweg's Optimizer or Pruner, got {type(source)}")
-    return source._pruned()
-
-
-def _coo(weight: Tensor, mask: Tensor) -> Tensor:
-    mask = mask.to(weight.device)
-    parts = mask.nonzero().T, weight[mask], weight.shape
+def _coo(weight: Tensor) -> Tensor:
+    kept = weight != 0
+    parts = kept.nonzero().T, weight[kept], weight.shape
     return torch.sparse_coo_tensor(
         *parts, device=weight.device, check_invariants=False, is_coalesced=True
     )

@@ -19,6 +19,7 @@ from talweg.torch._distributed import shards
 from talweg.torch._distributed.collectives import Collectives
 from talweg.torch._distributed.ownership import Ownership
 from talweg.torch._kernels.tables import upload_tables
+from talweg.torch._sparsity import NonzeroCounts
 from talweg.torch._step import tensors
 from talweg.torch._step.batching import LAZY, NOT_FUSED, Batcher, Compilation
 from talweg.torch._step.gradients import Gradients
@@ -88,6 +89,8 @@ class Executor:
             borrowed=borrowed,
         )
         self._masks = Masks(plan, self.state, ownership, limit) if any(plan.pruned()) else None
+        self.pruned = {entry.name: params[index] for index, entry in plan.pruned()}
+        self.nonzero = NonzeroCounts(self.pruned, collectives)
         self._extras = {
             k: TensorList(x.get(k) for x in self.state.arrays) for k in ("mask", "carry")
         }
@@ -161,11 +164,6 @@ class Executor:
             paths[index] = f"{paths.get(index, 'elsewhere')}, on rank {owner}"
         return [paths.get(index, "none: it is empty") for index in range(len(self.params))]
 
-    def kept(self) -> dict[str, int]:
-        """How many weights each mask keeps. It needs no other rank."""
-        kept = self._masks.kept if self._masks else {}
-        return {self.plan.entries[index].name: int(count) for index, count in kept.items()}
-
     def held_bytes(self) -> list[int]:
         """The state of each entry that is in this rank's memory."""
         return [
@@ -228,7 +226,7 @@ class Executor:
             inputs.verdict.ok,
         )
         if masks:
-            masks.mend(step, self._locals)
+            masks.prepare(step, self._locals)
         prunes = masks is not None and masks.is_due(step)
         failures: list[Tensor] = []
         try:
@@ -243,6 +241,7 @@ class Executor:
             torch.autograd.graph.increment_version(changed)
             if masks and prunes and (ok is None or ok):
                 masks.renew(step, self._locals)
+            self.nonzero.count_shards()
             return self._total(failures)
         except Exception as error:
             if not writer.has_written:

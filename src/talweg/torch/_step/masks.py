@@ -1,10 +1,12 @@
 """The pruning masks of an executor's parameters, whole or sharded."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 
 from torch import Tensor
 
 from talweg.engine.plan import Plan
+from talweg.layout import Layout
 from talweg.ops import host
 from talweg.ops.torch import xp
 from talweg.pruning import masks as pruning
@@ -12,12 +14,12 @@ from talweg.torch import _internals
 from talweg.torch._distributed.ownership import Ownership, Transfer, balance
 from talweg.torch._step.state import InPlaceState
 
+Choice = Callable[[Sequence[Tensor], Sequence[Layout]], list[Tensor]]
+"""Gives the masks of whole weights."""
+
 
 class Masks:
-    """`kept` has the number of weights that each whole mask keeps, by entry.
-
-    They are chosen for about `limit` bytes of weights at a time.
-    """
+    """They are chosen for about `limit` bytes of weights at a time."""
 
     def __init__(
         self, plan: Plan, state: InPlaceState, ownership: Ownership | None, limit: int
@@ -27,7 +29,6 @@ class Masks:
         assert plan.recipe.prune is not None
         self._prune = plan.recipe.prune
         self._masks = {index: state.arrays[index]["mask"] for index in self._entries}
-        self.kept = self._count(self._masks)
         self._checked: object = None
 
     def is_due(self, step: int) -> bool:
@@ -35,27 +36,33 @@ class Masks:
 
     def renew(self, step: int, params: Sequence[Tensor]) -> None:
         """Choose this rank's part of each mask, and zero the weights that it prunes."""
-        for batch in self._batches():
-            self._choose(step, params, batch)
+        self._replace(partial(pruning.choose, xp, self._prune, step), params)
         for index, mask in self._masks.items():
             params[index].masked_fill_(~mask, 0)
-        self.kept, self._checked = self._count(self._masks), self._marks()
 
-    def mend(self, step: int, params: Sequence[Tensor]) -> None:
-        """Choose again if a mask was wiped with the rest of the state, which would prune it all."""
+    def prepare(self, step: int, params: Sequence[Tensor]) -> None:
+        """Before an update, mask the zeros that the model came with, or mend masks that were wiped.
+
+        A mask that was zeroed with the rest of the state would prune all of its parameter.
+        """
+        if (step == 0 and pruning.inherits(self._prune)) or self._are_wiped(params):
+            last = next((x for x in reversed(range(step)) if self.is_due(x)), None)
+            if last is None:
+                self._replace(partial(pruning.inherit, xp, self._prune), params)
+            else:
+                self.renew(last, params)
+
+    def _are_wiped(self, params: Sequence[Tensor]) -> bool:
         if (marks := self._marks()) == self._checked:
-            return
-        self.kept, self._checked = self._count(self._masks), marks
-        empty = {index: params[index] for index, kept in self.kept.items() if not kept}
-        if not any(self._count(empty).values()):
-            return
-        last = next((x for x in reversed(range(step)) if self.is_due(x)), None)
-        if last is not None:
-            self.renew(last, params)
-            return
-        for mask in self._masks.values():
-            mask.fill_(True)
-        self.kept, self._checked = self._count(self._masks), self._marks()
+            return False
+        self._checked = marks
+        empty = {i: params[i] for i, kept in self._count(self._masks).items() if not kept}
+        return any(self._count(empty).values())
+
+    def _replace(self, choice: Choice, params: Sequence[Tensor]) -> None:
+        for batch in self._batches():
+            self._choose(choice, params, batch)
+        self._checked = self._marks()
 
     def _batches(self) -> Iterator[list[int]]:
         """All at once if they compete, and otherwise at least one for each rank."""
@@ -73,11 +80,10 @@ class Masks:
         own, counts = self._state.own, self._state.counts.tolist()
         return [(_internals.version(own[i]["mask"]), counts[i] == 0) for i in self._entries]
 
-    def _choose(self, step: int, params: Sequence[Tensor], indices: list[int]) -> None:
+    def _choose(self, choice: Choice, params: Sequence[Tensor], indices: list[int]) -> None:
         def choose(weights: dict[int, Tensor]) -> dict[int, Tensor]:
             layouts = [self._entries[index].parameter.layout for index in weights]
-            chosen = pruning.choose(xp, self._prune, step, list(weights.values()), layouts)
-            return dict(zip(weights, chosen, strict=True))
+            return dict(zip(weights, choice(list(weights.values()), layouts), strict=True))
 
         ownership = self._ownership
         if not ownership or not ownership.sharded.intersection(indices):
