@@ -86,10 +86,11 @@ def one_at_a_time(recipe, params, grads):
 
 
 @contextlib.contextmanager
-def start(path, recipe, params, dtype="float32"):
+def start(path, recipe, params, dtype="float32", **options):
     """A run with `step(grads)`, `params()`, `stats()`, `save()` and `load(saved)`.
 
-    `restart(params)` gives it fresh state, and keeps what it has compiled.
+    `restart(params)` gives it fresh state, and keeps what it has compiled. The `options` go to
+    the optimiser.
     """
     framework, _, mode = path.partition("-")
     with contextlib.ExitStack() as stack:
@@ -98,7 +99,7 @@ def start(path, recipe, params, dtype="float32"):
 
             stack.enter_context(jax.enable_x64(dtype == "float64"))
         kind = {"numpy": _NumPy, "torch": _Torch, "jax": _Jax, "keras": _Keras}[framework]
-        options = {"compiler_options": OPTIMISED} if mode == "optimised" else {}
+        options |= {"compiler_options": OPTIMISED} if mode == "optimised" else {}
         yield kind(recipe, params, dtype, mode != "eager", **options)
 
 
@@ -135,17 +136,18 @@ class _NumPy:
 
 
 class _Torch:
-    def __init__(self, recipe, params, dtype, fused):
+    def __init__(self, recipe, params, dtype, fused, **options):
         import torch
 
-        self.torch, self.recipe, self.dtype, self.fused = torch, recipe, dtype, fused
+        self.torch, self.recipe, self.dtype = torch, recipe, dtype
+        self.options = options | {"fused": fused}
         self.restart(params)
 
     def restart(self, params):
         tensor, dtype = self.torch.tensor, getattr(self.torch, self.dtype)
         self.values = {k: tensor(x, dtype=dtype, requires_grad=True) for k, x in params.items()}
-        self.optimizer = tw.torch.Optimizer(self.values.items(), self.recipe, fused=self.fused)
-        self.stats = self.optimizer.stats
+        self.optimizer = tw.torch.Optimizer(self.values.items(), self.recipe, **self.options)
+        self.stats, self.diagnostics = self.optimizer.stats, self.optimizer.diagnostics
 
     def step(self, grads):
         for name, x in self.values.items():
@@ -165,11 +167,11 @@ class _Torch:
 
 
 class _Jax:
-    def __init__(self, recipe, params, dtype, jit, **options):
+    def __init__(self, recipe, params, dtype, jit, compiler_options=None, **options):
         import jax
         import optax
 
-        self.jax, self.dtype, transformation = jax, dtype, tw.jax.optimizer(recipe)
+        self.jax, self.dtype, transformation = jax, dtype, tw.jax.optimizer(recipe, **options)
         self._init = transformation.init
         self.restart(params)
 
@@ -177,7 +179,7 @@ class _Jax:
             updates, state = transformation.update(grads, state, values)
             return optax.apply_updates(values, updates), state
 
-        self._step = jax.jit(step, **options) if jit else step
+        self._step = jax.jit(step, compiler_options=compiler_options) if jit else step
 
     def restart(self, params):
         self.values = self._arrays(params)
@@ -197,6 +199,9 @@ class _Jax:
     def stats(self):
         return tw.jax.stats(self.state)
 
+    def diagnostics(self):
+        return tw.jax.diagnostics(self.state)
+
     def save(self):
         return [np.array(x) for x in self.jax.tree.leaves(self.state)]
 
@@ -206,7 +211,7 @@ class _Jax:
 
 
 class _Keras:
-    def __init__(self, recipe, params, dtype, jit):
+    def __init__(self, recipe, params, dtype, jit, **options):
         import keras
         import tensorflow as tf
 
@@ -215,7 +220,7 @@ class _Keras:
             name: keras.Variable(self._tensor(name, x), dtype=dtype, name=name)
             for name, x in params.items()
         }
-        self.optimizer = tw.keras.Optimizer(recipe, jit_compile=jit)
+        self.optimizer = tw.keras.Optimizer(recipe, jit_compile=jit, **options)
         self.optimizer.build(list(self.values.values()))
         self.stats, self._fresh = self.optimizer.stats, self.save()
 
@@ -228,6 +233,9 @@ class _Keras:
         self.load(self._fresh)
         for name, x in params.items():
             self.values[name].assign(self._tensor(name, x))
+
+    def diagnostics(self):
+        return self.optimizer.diagnostics()
 
     def _tensor(self, name, x):
         return self.tf.cast(self.tf.constant(to_channels_last(name, x)), self.dtype)

@@ -145,6 +145,16 @@ def check_sharded_sparsity_follows_the_weights():
         assert optimizer.stats()["sparsity"] == 0.5
 
 
+def check_diagnostics_equal_those_of_one_process():
+    recipe, found = tw.Recipe(tw.Muon(0.1), clip=tw.Clip(0.05)), []
+    for wrap in (lambda model: model, DistributedDataParallel, fsdp):
+        optimizer = Optimizer(model := wrap(network()), recipe, diagnostics=True)
+        loss_fn(model, batch(0)).backward()
+        optimizer.step()
+        found.append(optimizer.diagnostics() if dist.get_rank() == 0 or not found else found[0])
+    torch.testing.assert_close(found[1:], found[:1] * 2, rtol=1e-9, atol=0)
+
+
 def check_per_replica_clipping():
     """Gradients of +10 and −9 under a limit of 1 average to 0.5, or to 0 if each is clipped."""
     for per_replica, expected in ((False, 0.5), (True, 0.0)):
@@ -456,6 +466,7 @@ def pair(folder):
 
 
 def three(folder):
+    check_diagnostics_equal_those_of_one_process()
     check_sharded_sparsity_follows_the_weights()
     check_every_rule()
 

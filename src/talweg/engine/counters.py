@@ -31,7 +31,6 @@ class Counters(NamedTuple):
         """The counters once a step has been applied, or skipped if not `ok`."""
         zero = self.step * 0
         streak = xp.where(failures > 0, self.failure_streak + 1, zero)
-        grad_norm = xp.where(grad_norm == math.inf, _INF, grad_norm)
         return Counters(
             step=xp.where(ok, self.step + 1, self.step),
             skipped=xp.where(ok, self.skipped, self.skipped + 1),
@@ -39,7 +38,7 @@ class Counters(NamedTuple):
             root_failures=xp.where(ok, self.root_failures + failures, self.root_failures),
             failure_streak=xp.where(ok & refreshed, streak, self.failure_streak),
             lr=xp.where(ok, lr, self.lr),
-            grad_norm=xp.where(xp.isfinite(grad_norm), grad_norm, _NAN),
+            grad_norm=storable(xp, grad_norm),
         )
 
     def alarming(self, before: "Counters") -> Array:
@@ -47,6 +46,9 @@ class Counters(NamedTuple):
         return _crossed(before.skip_streak, self.skip_streak, LONG_SKIP_STREAK) | _crossed(
             before.failure_streak, self.failure_streak, LONG_FAILURE_STREAK
         )
+
+    def begins_skipping(self, before: "Counters") -> Array:
+        return _crossed(before.skip_streak, self.skip_streak, 1)
 
     def warn(self, before: "Counters") -> None:
         """Warn of each streak that has become long since `before`."""
@@ -80,8 +82,17 @@ class Counters(NamedTuple):
         }
 
     def _norm(self) -> float:
-        stored = float(self.grad_norm)
-        return {_NAN: math.nan, _INF: math.inf}.get(stored, stored)
+        return readable(self.grad_norm)
+
+
+def storable(xp: Ops, norm: Array) -> Array:
+    norm = xp.where(norm == math.inf, _INF, norm)
+    return xp.where(xp.isfinite(norm), norm, _NAN)
+
+
+def readable(stored: Array) -> float:
+    """The inverse of `storable`."""
+    return {_NAN: math.nan, _INF: math.inf}.get(float(stored), float(stored))
 
 
 def _crossed(before: Array, after: Array, limit: int) -> Array:

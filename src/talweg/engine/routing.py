@@ -52,9 +52,26 @@ class Route(NamedTuple):
         return rule if self.lr_scale == 1 else rule.with_settings(lr=rule.lr * self.lr_scale)
 
 
+def find_route(recipe: Recipe, parameter: Parameter) -> Route:
+    """A matrix rule takes hidden weights, and also embeddings and heads that an override names."""
+    override = next(filter(parameter.matches, recipe.replacements), None)
+    if override is None:
+        rule, suits = recipe.rule, parameter.role == "hidden"
+    else:
+        rule, suits = recipe.replacements[override], parameter.role != "vector"
+    tables = {pattern: x for pattern, x in recipe.tables.items() if parameter.matches(pattern)}
+    return Route(
+        group=0,
+        override=override,
+        companion=isinstance(rule, MatrixRule) and not suits,
+        tables=tuple(pattern for pattern, x in tables.items() if x.keys() - {"lr_scale", "split"}),
+        lr_scale=math.prod(float(x.get("lr_scale", 1)) for x in tables.values()),
+    )
+
+
 def find_routes(recipe: Recipe, parameters: Sequence[Parameter]) -> list[Route]:
-    """The route of each of a model's parameters, as a member of the first group."""
-    routes = [_route(recipe, parameter) for parameter in parameters]
+    """The route of each of a model's parameters, with its `layer_decay`, in the first group."""
+    routes = [find_route(recipe, parameter) for parameter in parameters]
     if recipe.layer_decay is None:
         return routes
     pairs = zip(routes, depths(parameters), strict=True)
@@ -100,23 +117,6 @@ def is_pruned(prune: Prune | None, parameter: Parameter) -> bool:
     if prune.include is None:
         return parameter.role == "hidden"
     return any(map(parameter.matches, prune.include))
-
-
-def _route(recipe: Recipe, parameter: Parameter) -> Route:
-    """A matrix rule takes hidden weights, and also embeddings and heads that an override names."""
-    override = next(filter(parameter.matches, recipe.replacements), None)
-    if override is None:
-        rule, suits = recipe.rule, parameter.role == "hidden"
-    else:
-        rule, suits = recipe.replacements[override], parameter.role != "vector"
-    tables = {pattern: x for pattern, x in recipe.tables.items() if parameter.matches(pattern)}
-    return Route(
-        group=0,
-        override=override,
-        companion=isinstance(rule, MatrixRule) and not suits,
-        tables=tuple(pattern for pattern, x in tables.items() if x.keys() - {"lr_scale", "split"}),
-        lr_scale=math.prod(float(x.get("lr_scale", 1)) for x in tables.values()),
-    )
 
 
 def _all_routes(recipe: Recipe) -> Iterator[Route]:

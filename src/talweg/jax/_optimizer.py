@@ -37,6 +37,7 @@ def optimizer(
     roles: Mapping[str, str] | None = None,
     axis_name: AxisName = None,
     warn: bool = True,
+    diagnostics: bool = False,
 ) -> optax.GradientTransformationExtraArgs:
     """The recipe as an optax transformation. Its updates are final: add them to the parameters.
 
@@ -51,8 +52,16 @@ def optimizer(
             the refreshes. Under `jit` on a mesh, leave it out.
         warn: Warn of a long streak of skipped steps or failed roots. That takes a host callback,
             which `jax.export` and the persistent compilation cache do not accept.
+        diagnostics: Keep in the state what `talweg.jax.diagnostics` gives, and name the culprit of
+            a skipped step.
     """
-    settings = Settings(as_recipe(recipe), Hints.of(layouts, roles), axis_name, warn)
+    settings = Settings(
+        as_recipe(recipe),
+        Hints.of(layouts, roles),
+        axis_name,
+        warn,
+        convert(diagnostics, bool, "diagnostics"),
+    )
 
     def update(
         updates: PyTree, state: State, params: PyTree = None, **extra_args: Any

@@ -11,9 +11,10 @@ from jax.experimental.sparse import BCOO
 
 from talweg.engine import report
 from talweg.engine.counters import Counters
+from talweg.engine.diagnostics import Diagnostics, not_asked_for, read
 from talweg.engine.parameters import Hints
 from talweg.jax._state import PrunerState, State
-from talweg.jax._tree import Leaves, PyTree
+from talweg.jax._tree import Leaves, PyTree, in_order
 from talweg.ops.jax import xp
 from talweg.ops.jax_versions import is_traced
 from talweg.recipe.recipe import Recipe, as_recipe
@@ -26,6 +27,7 @@ class _Summary(NamedTuple):
     counters: Counters
     counts: jax.Array
     masks: dict[str, jax.Array]
+    diagnostics: dict[str, jax.Array] | None
 
 
 def stats(state: PyTree, params: PyTree = None) -> dict[str, Any]:
@@ -45,6 +47,18 @@ def stats(state: PyTree, params: PyTree = None) -> dict[str, Any]:
     masks = _masks(state)
     sizes = {name: math.prod(mask.shape) for name, mask in masks.items()}
     return counts | report.sparsity_stats(_kept(_pruned(params, masks)), sizes)
+
+
+def diagnostics(state: PyTree) -> Diagnostics:
+    """By name, each parameter's `grad_rms`, `update_rms` and `weight_rms` in the last step.
+
+    `state` is as for `stats`, and its optimiser was made with `diagnostics=True`.
+    """
+    found = [run.diagnostics for run in _find(state)[0] if run.diagnostics is not None]
+    if not found:
+        raise not_asked_for("talweg.jax.optimizer")
+    stored = jax.device_get({name: x for table in found for name, x in table.items()})
+    return read({name: stored[name] for name in in_order(stored)})
 
 
 def explain(
@@ -127,7 +141,11 @@ def _summarise(state: State) -> _Summary:
         return stacked[first]
 
     kept = dict(zip(masks.names, map(one, masks.arrays), strict=True))
-    return _Summary(Counters(*map(one, counters)), one(*jax.tree.leaves(state.counts)), kept)
+    figures = state.diagnostics and {
+        name: one(*jax.tree.leaves(x)) for name, x in state.diagnostics.items()
+    }
+    counts = one(*jax.tree.leaves(state.counts))
+    return _Summary(Counters(*map(one, counters)), counts, kept, figures)
 
 
 def _masks(state: PyTree) -> dict[str, jax.Array]:

@@ -26,6 +26,7 @@ class Settings:
     hints: Hints
     axis_name: AxisName
     warn: bool
+    diagnostics: bool
 
     def widened(self) -> "Settings":
         """Injected numbers arrive in the parameters' type, in which 1 − β would be rounded."""

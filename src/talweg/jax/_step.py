@@ -13,7 +13,7 @@ from talweg.engine import functional, memory
 from talweg.engine.counters import Counters
 from talweg.engine.functional import OptimizerState
 from talweg.engine.plan import Plan
-from talweg.jax import _mesh, _replicas, _state, _upgrade
+from talweg.jax import _diagnostics, _host, _mesh, _replicas, _state, _upgrade
 from talweg.jax._settings import Settings
 from talweg.jax._state import State
 from talweg.jax._tree import Leaves, PyTree
@@ -43,7 +43,10 @@ def init(settings: Settings, params: PyTree) -> State:
         for entry, param in zip(plan.entries, leaves.arrays, strict=True)
     ]
     run = specs.map(lambda spec: _mesh.replicate(spec, leaves.arrays))
-    return _state.build(plan, leaves, run._replace(arrays=arrays))
+    state = _state.build(plan, leaves, run._replace(arrays=arrays))
+    return (
+        state._replace(diagnostics=_diagnostics.initial(leaves)) if settings.diagnostics else state
+    )
 
 
 @functools.partial(jax.jit, static_argnames="averaged")
@@ -54,7 +57,7 @@ def update(
     leaves = Leaves(grads if params is None else params)
     plan = plan_for(settings, leaves)
     if params is None:
-        _check_needs_no_params(plan)
+        _check_needs_no_params(settings, plan)
     given = leaves.gradients(grads)
     reduced, norm = _reduced(settings, given, averaged)
     values = [jnp.zeros_like(x) for x in leaves.arrays] if params is None else leaves.arrays
@@ -90,13 +93,20 @@ def advance(
     ) -> tuple[list[Array], OptimizerState]:
         deltas, new = functional.step(xp, plan, grads, params, old, clipped_norm=norm, **options)
         if settings.warn and _can_fail(plan):
-            new = new._replace(counters=_announced(new.counters, old.counters))
+            alarming = new.counters.alarming(old.counters)
+            counters = _host.visit(alarming, Counters.warn, new.counters, old.counters)
+            new = new._replace(counters=counters)
         return deltas, new
 
     _check_kind(state)
     old = _state.read(plan, state)
     deltas, new = _mesh.in_place(run, (list(params), old), grads, params, old, clipped_norm)
-    return deltas, _state.write(plan, state, new)
+    figures = None
+    if settings.diagnostics:
+        figures = _diagnostics.measure(plan, grads, deltas, params)
+        if settings.warn and plan.recipe.guarded:
+            new = new._replace(counters=_diagnostics.announced(figures, new.counters, old.counters))
+    return deltas, _state.write(plan, state, new)._replace(diagnostics=figures)
 
 
 def _check_kind(state: object) -> None:
@@ -128,9 +138,10 @@ def _reduced(settings: Settings, grads: list[Array], averaged: bool) -> tuple[li
     return _replicas.reduce(grads, clip, 1 / jax.lax.axis_size(axis_name), axis_name)
 
 
-def _check_needs_no_params(plan: Plan) -> None:
+def _check_needs_no_params(settings: Settings, plan: Plan) -> None:
     for entry in plan.entries:
         reasons = {
+            "diagnostics=True": settings.diagnostics,
             type(entry.rule).__name__: entry.rule.reads_param or entry.rule.run_slots(),
             "pruning": entry.pruned,
             "Kahan compensation": entry.compensated,
@@ -144,30 +155,6 @@ def _check_needs_no_params(plan: Plan) -> None:
 
 def _can_fail(plan: Plan) -> bool:
     return plan.recipe.guarded or any(isinstance(e.rule, Preconditioner) for e in plan.entries)
-
-
-def _announced(counters: Counters, before: Counters) -> Counters:
-    """The counters, after a visit to the host if there is a streak to warn of.
-
-    `jax.debug.callback` is an effect, and would put every step on jit's slow dispatch path. A pure
-    callback is none, and is kept by having the count pass through it.
-    """
-
-    def warn(counters: Counters, before: Counters, replica: Array) -> Array:
-        if replica == 0:
-            counters.warn(before)
-        return counters.skipped
-
-    def visit() -> Array:
-        result = jax.ShapeDtypeStruct((), counters.skipped.dtype)
-        axes = jax.sharding.get_abstract_mesh().manual_axes
-        replica = jax.lax.axis_index(axes) if axes else 0
-        return jax.pure_callback(warn, result, *plain, replica, vmap_method="sequential")
-
-    plain = jax.lax.stop_gradient((counters, before))
-    return counters._replace(
-        skipped=xp.cond(counters.alarming(before), visit, lambda: counters.skipped)
-    )
 
 
 def _capacity(params: Sequence[Array]) -> float:

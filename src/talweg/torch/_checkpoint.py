@@ -53,7 +53,7 @@ def complete(
         for index, table in _gather(executor):
             state[training.positions[index]] |= table
         pairs = zip(training.positions, executor.plan.entries, strict=True)
-        described = {at: validation.describe(x) | {"keys": list(x.state)} for at, x in pairs}
+        described = {position: validation.record(entry) for position, entry in pairs}
     for group, rule in zip(state_dict["param_groups"], training.rules.rules, strict=True):
         record = {
             _VERSION: FORMAT_VERSION,

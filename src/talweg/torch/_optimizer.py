@@ -11,13 +11,23 @@ import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
+from talweg._config import convert
 from talweg.engine import report
+from talweg.engine.diagnostics import Diagnostics, not_asked_for
 from talweg.engine.parameters import Hints, Parameter, listed
 from talweg.ops.torch import xp
 from talweg.recipe import Recipe
 from talweg.recipe.recipe import as_recipe
 from talweg.rules import Rule
-from talweg.torch import _checkpoint, _internals, _loss_scaling, _modes, _parameters, _pickling
+from talweg.torch import (
+    _checkpoint,
+    _internals,
+    _loss_scaling,
+    _modes,
+    _parameters,
+    _pickling,
+    _saved_routing,
+)
 from talweg.torch._distributed.collectives import find_ddp, world_size
 from talweg.torch._groups import GivenGroup
 from talweg.torch._step import tensors
@@ -39,6 +49,7 @@ class Optimizer(torch.optim.Optimizer):
         groups: With a model as `params`: the groups to train, as torch's optimisers take them.
         layouts: The meaning of each axis, by name pattern, where talweg does not find it.
         roles: Likewise, what a matrix is: "hidden", "embedding", "head" or "vector".
+        diagnostics: Measure what `diagnostics()` gives, and name the culprit of a skipped step.
         fused: False makes every parameter take the eager path.
         process_group: Ranks that hold the same parameters and get the same gradients. A matrix
             rule's work and state are divided among them. A DDP model brings its own.
@@ -54,12 +65,14 @@ class Optimizer(torch.optim.Optimizer):
         groups: Iterable[dict[str, Any]] | None = None,
         layouts: Mapping[str, str] | None = None,
         roles: Mapping[str, str] | None = None,
+        diagnostics: bool = False,
         fused: bool = True,
         process_group: Any = None,
     ) -> None:
         ddp = find_ddp(params)
         process_group = ddp.process_group if ddp and process_group is None else process_group
         self._start(Training(as_recipe(recipe), Hints.of(layouts, roles), fused, process_group))
+        self._training.diagnose = convert(diagnostics, bool, "diagnostics")
         if isinstance(params, nn.Module):
             self._training.added = dict(_parameters.of_model(params))
             params = list(self._training.added) if groups is None else groups
@@ -114,6 +127,7 @@ class Optimizer(torch.optim.Optimizer):
                 training.rules.rule,
                 training.counter,
                 measure=request is not None,
+                diagnose=training.diagnose,
                 clipped_norm=request.clipped_norm if request else None,
                 overflowed=overflowed,
             )
@@ -138,6 +152,14 @@ class Optimizer(torch.optim.Optimizer):
         sizes = {entry.name: entry.parameter.layout.size for _, entry in executor.plan.pruned()}
         counters = self._training.counter.settle()
         return counters.stats() | report.sparsity_stats(executor.nonzero.read(), sizes)
+
+    def diagnostics(self) -> Diagnostics:
+        """By name, each parameter's `grad_rms`, `update_rms` and `weight_rms` in the last step."""
+        if not self._training.diagnose:
+            raise not_asked_for("talweg.torch.Optimizer")
+        counter = self._training.counter
+        counter.settle()
+        return counter.measurements.read() if counter.measurements else {}
 
     def explain(self) -> report.Explanation:
         """A table of each parameter's rule, layout, blocks, state bytes and execution path."""
@@ -213,16 +235,18 @@ class Optimizer(torch.optim.Optimizer):
         rules = training.rules.anew(saved.base_lr)
         rules.read(saved.groups)
         sources = [group for group in state_dict["param_groups"] for _ in group["params"]]
-        entries = training.entries(rules, saved.tables)
+        table = _saved_routing.as_saved(
+            training.parameters, rules, saved.described or (), saved.tables
+        )
+        entries = table.entries(rules, saved.tables)
         _checkpoint.check(saved, self.recipe, entries, sources)
         for position, entry in entries.items():
-            _checkpoint.place_others(
-                saved.tables[position], entry, training.parameters.params[position]
-            )
+            _checkpoint.place_others(saved.tables[position], entry, table.params[position])
+        _saved_routing.warn_of_differences(table, rules)
 
         for group, new in zip(self.param_groups, saved.groups, strict=True):
             group.update({k: x if k == "params" else copy.deepcopy(x) for k, x in new.items()})
-        training.rules = rules
+        training.rules, training.parameters = rules, table
         training.counter = StepCounter(self.recipe, saved.counters, saved.run)
         training.stamp(self.param_groups)
         training.release()

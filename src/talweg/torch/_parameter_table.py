@@ -1,5 +1,6 @@
 """Which tensors are in an optimiser's groups, what they are, and which rule each of them takes."""
 
+import copy
 import functools
 import operator
 from collections.abc import Iterator, Mapping, Sequence
@@ -11,13 +12,26 @@ from torch import Tensor
 from talweg.engine.parameters import Hints, Parameter, complete
 from talweg.engine.plan import Entry
 from talweg.engine.route_checks import check_routes
-from talweg.engine.routing import Route, all_rules, find_routes, select_pruned, split
+from talweg.engine.routing import (
+    Route,
+    all_rules,
+    find_route,
+    find_routes,
+    is_pruned,
+    select_pruned,
+    split,
+)
 from talweg.layout import Layout
 from talweg.recipe import Recipe
+from talweg.recipe.overrides import Role
 from talweg.torch import _parameters
 from talweg.torch._groups import GroupRules
+from talweg.torch._step.state import ParameterState
 
 Groups = Sequence[Mapping[str, Any]]
+
+Routing = tuple[Role, str]
+"""A parameter's role, and the letters of its layout."""
 
 
 class ParameterTable:
@@ -25,6 +39,7 @@ class ParameterTable:
 
     `described` has them in their order of arrival, and `places` the place of each tensor there. A
     tensor that is swapped for another hands its place on. `params` are those now in the groups.
+    `kept` has, by place, the routing of a saved run where that is not today's.
     """
 
     def __init__(
@@ -33,15 +48,18 @@ class ParameterTable:
         hints: Hints,
         described: Sequence[Parameter] = (),
         places: Mapping[Tensor, int] | None = None,
+        kept: Mapping[int, Routing] | None = None,
     ) -> None:
         self._recipe, self._hints = recipe, hints
         self.described, self.places = list(described), dict(places or {})
+        self.kept = dict(kept or {})
         self.params: list[Tensor] = []
         self._groups: list[tuple[Mapping[str, Any], list[Tensor]]] = []
         self._sizes: list[int] | None = None
         self._completed: list[Parameter] = []
-        self._pruned: list[bool] = []
+        self._routed: list[Parameter] = []
         self._routes: list[Route] = []
+        self._group_of: list[int] = []
 
     def lists(self, groups: Groups) -> bool:
         """Whether the groups still hold these very tensors."""
@@ -55,7 +73,7 @@ class ParameterTable:
         `added` has the tensors that came through `add_param_group`, with what is known of each,
         and those of a model that was given with its groups.
         """
-        new = ParameterTable(self._recipe, self._hints, self.described, self.places)
+        new = ParameterTable(self._recipe, self._hints, self.described, self.places, self.kept)
         new._groups = [(group, list(group["params"])) for group in groups]
         new.params = [param for _, members in new._groups for param in members]
         new._sizes, present = [len(members) for _, members in new._groups], set(new.params)
@@ -76,21 +94,69 @@ class ParameterTable:
         new._refuse_flattened(strangers)
         grew = len(new.described) > len(self._completed)
         new._completed = complete(new.described, self._hints) if grew else self._completed
-        routes = find_routes(self._recipe, new._completed)
+        new._group_of = [index for index, size in enumerate(new._sizes) for _ in range(size)]
+        new._route()
         if len(new.described) > len(self.described):
-            check_routes(self._recipe, new._completed, routes)
-        new._pruned = select_pruned(self._recipe.prune, new._completed)
-        indices = [index for index, size in enumerate(new._sizes) for _ in range(size)]
-        pairs = zip(new.params, indices, strict=True)
-        new._routes = [routes[new.places[param]]._replace(group=i) for param, i in pairs]
+            check_routes(self._recipe, new._routed, new._routes)
+        select_pruned(self._recipe.prune, new._routed)
         return new
 
-    def entry(self, position: int, rules: GroupRules) -> Entry:
-        """How the parameter at this position is trained, in its present type and shape."""
-        param, found = self.params[position], self._routes[position]
-        parameter = _parameters.as_it_is_now(self._completed[self.places[param]], param)
-        parameter, pruned = split(self._recipe, parameter), self._pruned[self.places[param]]
-        return Entry(parameter, found, rules.rule(found), pruned, self._recipe.kahan)
+    def keeping(self, routing: Mapping[int, Routing]) -> "ParameterTable":
+        """The same table, with this routing for the parameters at these places."""
+        if not routing and not self.kept:
+            return self
+        new = copy.copy(self)
+        new.kept = dict(routing)
+        new._route()
+        return new
+
+    def routing(self) -> dict[int, Routing]:
+        return {place: (p.role, p.layout.axes) for place, p in enumerate(self._routed)}
+
+    def entries(self, rules: GroupRules, tables: Sequence[ParameterState]) -> dict[int, Entry]:
+        """By position. A frozen parameter has none until it gets a gradient."""
+        rows = enumerate(zip(self.params, tables, strict=True))
+        trained = (
+            i for i, (x, table) in rows if x.requires_grad or "step" in table or x.grad is not None
+        )
+        return {position: self.entry(position, rules) for position in trained}
+
+    def entry(self, position: int, rules: GroupRules, routing: Routing | None = None) -> Entry:
+        """How the parameter at this position is trained, in its present type and shape.
+
+        With a `routing`, it is how the parameter would be trained under that.
+        """
+        recipe, param = self._recipe, self.params[position]
+        parameter, found = self._routed[self.places[param]], self._routes[self.places[param]]
+        if routing:
+            parameter = self._rerouted(parameter, routing)
+            found = find_route(recipe, parameter)
+        found, pruned = (
+            found._replace(group=self._group_of[position]),
+            is_pruned(recipe.prune, parameter),
+        )
+        parameter = split(recipe, _parameters.as_it_is_now(parameter, param))
+        return Entry(parameter, found, rules.rule(found), pruned, recipe.kahan)
+
+    def _route(self) -> None:
+        self._routed = list(self._completed)
+        for place, routing in self.kept.items():
+            self._routed[place] = self._rerouted(self._completed[place], routing)
+        self.kept = {i: x for i, x in self.kept.items() if self._routed[i] != self._completed[i]}
+        self._routes = find_routes(self._recipe, self._routed)
+
+    def _rerouted(self, parameter: Parameter, routing: Routing) -> Parameter:
+        """What the user says of a parameter holds, and state that contradicts it is refused."""
+        role, axes = routing
+        if len(axes) != len(parameter.shape):
+            return parameter
+        if any(parameter.matches(pattern) for pattern, _ in self._hints.layouts):
+            axes = parameter.layout.axes
+        if any(parameter.matches(pattern) for pattern, _ in self._hints.roles):
+            role = parameter.role
+        reason = parameter.reason if role == parameter.role else "the checkpoint has it so"
+        layout = Layout(parameter.shape, axes)
+        return replace(parameter, role=role, layout=layout, reason=reason, doubt=None)
 
     def _replacements(self, new: "ParameterTable") -> Iterator[tuple[Tensor, Tensor]]:
         """Pairs of tensors with the same position: in all the groups, or else in one of them."""

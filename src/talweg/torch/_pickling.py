@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import distributed
 
+from talweg.engine import format1_roles
 from talweg.engine.counters import Counters
 from talweg.engine.parameters import Hints, Parameter
 from talweg.engine.state import FORMAT_VERSION
@@ -27,10 +28,12 @@ def to_record(training: Training) -> dict[str, Any]:
         "recipe": training.recipe,
         "hints": astuple(training.hints),
         "fused": training.compilation.fused,
+        "diagnostics": training.diagnose,
         "base_lr": training.rules.base_lr,
         "counters": training.counter.settle()._asdict(),
         "run": training.counter.run,
         "parameters": list(map(astuple, training.parameters.described)),
+        "routing": training.parameters.routing(),
         "places": list(training.parameters.places.items()),
         "owners": training.owners,
         "ranks": group and _ranks(group),
@@ -49,10 +52,13 @@ def from_record(record: dict[str, Any], process_group: Any = None) -> Training:
     training = Training(recipe, Hints(*record["hints"]), record["fused"], process_group)
     training.rules, training.owners = GroupRules(recipe, record["base_lr"]), dict(record["owners"])
     training.counter = StepCounter(recipe, Counters(**record["counters"]), record["run"], damage)
+    training.diagnose = record["diagnostics"]
     described = [
         Parameter(names, Layout(*layout), *rest) for names, layout, *rest in record["parameters"]
     ]
-    training.parameters = ParameterTable(recipe, training.hints, described, dict(record["places"]))
+    training.parameters = ParameterTable(
+        recipe, training.hints, described, dict(record["places"]), record["routing"]
+    )
     return training
 
 
@@ -67,10 +73,15 @@ def record_of_format_1(state: dict[str, Any]) -> dict[str, Any]:
         "recipe": groups.recipe,
         "hints": astuple(Hints.of(state.pop("_layouts"), None)),
         "fused": state.pop("_fused"),
+        "diagnostics": False,
         "base_lr": groups.base_lr,
         "counters": dict(zip(Counters._fields, books, strict=True)),
         "run": {},
         "parameters": list(map(astuple, roster.described)),
+        "routing": {
+            place: (parameter.role, parameter.layout.axes)
+            for place, parameter in enumerate(format1_roles.with_head(roster.described))
+        },
         "places": [(param, place) for place, param in enumerate(roster.params)],
         "owners": {},
         "ranks": None,

@@ -37,6 +37,7 @@ class Training:
         self.recipe, self.hints, self.process_group = recipe, hints, process_group
         self.rules, self.parameters = GroupRules(recipe), ParameterTable(recipe, hints)
         self.counter, self.compilation = StepCounter(recipe), Compilation(fused)
+        self.diagnose = False
         self.owners: dict[str, int] = {}
         """By name, the rank that holds each state that is divided."""
         self.added: dict[Tensor, Parameter | None] = {}
@@ -94,17 +95,9 @@ class Training:
         tables = [state.get(param, {}) for param in params]
         if not is_distributed() or any(x.keys() - {"step"} or x.get("step") for x in tables):
             return False
-        for position in self.entries(self.rules, tables):
+        for position in self.parameters.entries(self.rules, tables):
             state[params[position]] = {"step": torch.zeros((), dtype=torch.int64, device="cpu")}
         return True
-
-    def entries(self, rules: GroupRules, tables: Sequence[ParameterState]) -> dict[int, Entry]:
-        """By position. A frozen parameter has none until it gets a gradient."""
-        rows = enumerate(zip(self.parameters.params, tables, strict=True))
-        trained = (
-            i for i, (x, table) in rows if x.requires_grad or "step" in table or x.grad is not None
-        )
-        return {position: self.parameters.entry(position, rules) for position in trained}
 
     def rebuild(
         self, groups: Sequence[Group], state: States, borrowed: Container[int] = ()
@@ -112,7 +105,7 @@ class Training:
         """A new executor, which takes over what is in `state` and completes it."""
         self.counter.settle()
         everyone = self.parameters.params
-        entries = self.entries(self.rules, [state.get(param, {}) for param in everyone])
+        entries = self.parameters.entries(self.rules, [state.get(param, {}) for param in everyone])
         params = [everyone[position] for position in entries]
         places = [self.parameters.places[param] for param in params]
         tables = [state.get(param, {}) for param in params]

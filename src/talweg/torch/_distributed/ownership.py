@@ -16,8 +16,7 @@ from talweg.ops.torch import xp
 from talweg.rules.base import MatrixRule
 from talweg.torch._distributed import shards
 from talweg.torch._distributed.collectives import Collectives
-from talweg.torch._step.jobs import Weights
-from talweg.torch._step.tensors import TensorList
+from talweg.torch._step.tensors import TensorList, Weights
 
 
 class Transfer(NamedTuple):

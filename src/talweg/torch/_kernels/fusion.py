@@ -5,7 +5,7 @@ Anything else runs as a torch operation. A kernel recomputes what it needs rathe
 earlier one store it, and only the last kernel writes to parameters and state.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -30,14 +30,20 @@ class Fusion:
     `steps` are nodes and calls that write nothing. They are followed by the matrix products that
     accumulate `in_place`, the `last` call, and the `copies` of results smaller than `shape`.
     `weights` are the inputs that only kernels can read, in their own types: see `Operand`.
+    The last call also sums each of the nodes that are `measured`, tile by tile.
     """
 
     def __init__(
-        self, trace: Trace, shape: Shape, weights: Mapping[int, Operand], outputs: Mapping[int, int]
+        self,
+        trace: Trace,
+        shape: Shape,
+        weights: Mapping[int, Operand],
+        outputs: Mapping[int, int],
+        measured: Sequence[int] = (),
     ) -> None:
         self.trace, self.nodes, self.shape, self.weights = trace, trace.nodes, shape, weights
         outputs = {old: new for old, new in outputs.items() if old != new}
-        users = self._users(outputs)
+        self.measured, users = measured, self._users([*outputs.values(), *measured])
         self._inlined = self._cheap_to_inline(users, set(outputs.values()))
         self.inputs = [i for i in {*users, *outputs} if self.nodes[i].op == "input"]
         self.in_place = [new for old, new in outputs.items() if self._adds_to(old, new, users)]
@@ -46,11 +52,12 @@ class Fusion:
         self.steps: list[int | Call] = []
         self._stored: set[int] = set()
         self._order(users)
-        self.last = self._call({}, {o: new for o, new in rest.items() if o not in self.copies})
+        overwrites = {old: new for old, new in rest.items() if old not in self.copies}
+        self.last = self._call({}, overwrites, measured)
 
-    def _users(self, outputs: Mapping[int, int]) -> dict[int, list[int]]:
+    def _users(self, results: Sequence[int]) -> dict[int, list[int]]:
         """The nodes that matter, in order, each with those that read it."""
-        users: dict[int, list[int]] = {new: [] for new in outputs.values()}
+        users: dict[int, list[int]] = {index: [] for index in results}
         for index in reversed(range(len(self.nodes))):
             for arg in self.nodes[index].args if index in users else ():
                 users.setdefault(arg, []).append(index)
@@ -113,7 +120,9 @@ class Fusion:
                 self.steps.append(self._call(makes[stage], {}))
                 self._stored |= makes[stage].keys()
 
-    def _call(self, makes: dict[int, How], overwrites: Mapping[int, int]) -> Call:
+    def _call(
+        self, makes: dict[int, How], overwrites: Mapping[int, int], measured: Sequence[int] = ()
+    ) -> Call:
         writer = _Writer(self, self._stored)
         for old, new in overwrites.items():
             writer.writes.append(Write("store", writer.source(old), writer.line(new)))
@@ -121,6 +130,9 @@ class Fusion:
             line = writer.line(index if how == "store" else self.nodes[index].args[0])
             operand = Operand("stack" if how == "store" else "sums", self.dtype(index))
             writer.writes.append(Write(how, writer.operand(index, operand), line))
+        for place, index in enumerate(measured):  # their sums are no nodes, and count from -1
+            sums = writer.operand(~place, Operand("sums", self.trace.work))
+            writer.writes.append(Write("all", sums, writer.line(index)))
         operands = tuple(operand for _, operand in writer.operands)
         parts = len(writer.numbers), tuple(writer.lines), tuple(writer.writes)
         kernel = Kernel(self.trace.work, self.trace.flat, operands, *parts)

@@ -20,6 +20,9 @@ _VIEWS = ("input", "transpose")  # their results may be overwritten before they 
 
 Values = dict[int, Any]
 
+Report = Callable[[np.ndarray, torch.Tensor], object]
+"""Takes the tensor of each tile, and a row of sums by tile for each node that is measured."""
+
 
 class Staged(NamedTuple):
     """A part of an update that is computed, and that `commit` writes."""
@@ -70,8 +73,17 @@ class Program:
         }
         return Prepared(values, tables)
 
-    def stage(self, prepared: Prepared, grid: Grid, arrays: Mapping[str, Any]) -> Staged:
-        """Do all the work that writes to no input. `arrays` has the inputs that are in no table."""
+    def stage(
+        self,
+        prepared: Prepared,
+        grid: Grid,
+        arrays: Mapping[str, Any],
+        report: Report | None = None,
+    ) -> Staged:
+        """Do all the work that writes to no input. `arrays` has the inputs that are in no table.
+
+        The commit calls `report` with the sums of what is measured, if anything is.
+        """
         fusion, nodes = self._fusion, self._fusion.nodes
         given = {index: arrays[key] for index, key in self._arrays.items() if key in arrays}
         values = prepared.numbers | given  # a weight gives way to its stack here, once one is made
@@ -83,7 +95,14 @@ class Program:
             (values[old], values[new].clone() if nodes[new].op in _VIEWS else values[new])
             for old, new in fusion.copies.items()
         ]
-        operands = _operands(fusion.last, grid, given, values)
+        if report:
+            shape, dtype = (
+                (len(fusion.measured), len(grid.tiles)),
+                getattr(torch, fusion.trace.work),
+            )
+            sums = torch.empty(shape, dtype=dtype, device=self._device)
+            given |= {~place: row for place, row in enumerate(sums)}
+        operands = _operands(fusion.last, grid, given, given | values)
 
         def commit() -> None:
             for arguments in products:
@@ -91,6 +110,8 @@ class Program:
             self._launch(fusion.last, prepared, grid, operands)
             for old, new in copies:
                 old.copy_(new)
+            if report:
+                report(grid.tiles[:, 0], sums)
 
         made = (x for i, x in values.items() if x is not given.get(i) and nodes[i].shape)
         return Staged(commit, sum(x.nbytes for x in made))

@@ -25,12 +25,13 @@ from talweg.torch._step.batching import LAZY, NOT_FUSED, Batcher, Compilation
 from talweg.torch._step.gradients import Gradients
 from talweg.torch._step.inputs import Rules, StepInputs
 from talweg.torch._step.interrupts import Uninterrupted
-from talweg.torch._step.jobs import Task, Weights
+from talweg.torch._step.jobs import Task
 from talweg.torch._step.masks import Masks
+from talweg.torch._step.measurements import Measurements
 from talweg.torch._step.run_slots import advance_run
 from talweg.torch._step.state import InPlaceState, ParameterState
 from talweg.torch._step.step_counter import Outcome, StepCounter
-from talweg.torch._step.tensors import TensorList
+from talweg.torch._step.tensors import TensorList, Weights
 from talweg.torch._step.workspace import Workspace, Writer
 
 MAIN = Route(group=0, override=None, companion=False)
@@ -114,6 +115,7 @@ class Executor:
         counter: StepCounter,
         *,
         measure: bool = False,
+        diagnose: bool = False,
         clipped_norm: Tensor | None = None,
         overflowed: Tensor | None = None,
     ) -> Any:
@@ -121,6 +123,7 @@ class Executor:
 
         Args:
             measure: Measure the norm even if the recipe has no use for it.
+            diagnose: Leave the step's `Measurements` with the `counter`.
             clipped_norm: Stands in for the norm of gradients that have been clipped already.
             overflowed: A `GradScaler`'s verdict.
         """
@@ -133,21 +136,25 @@ class Executor:
             norm, verdict = self._judge(weights["grad"], measure, clipped_norm, overflowed)
             outcome = Outcome(norm, overflowed)
             rate = float(recipe.rate(host, rules(MAIN), step))
+            found = Measurements(self.plan.entries, self._locals[0]) if diagnose else None
             with Uninterrupted():
                 if verdict.ok is not False:
-                    inputs = self._inputs(rules, step, counter.run, verdict)
+                    inputs = self._inputs(rules, step, counter.run, verdict, found)
                     if self.plan.run_sharers:
                         run = advance_run(self.plan, weights, self.state, inputs, self.ownership)
-                        inputs = self._inputs(rules, step, run, verdict)
+                        inputs = self._inputs(rules, step, run, verdict, found)
                     outcome = Outcome(*outcome[:2], *self._apply(weights, inputs, counter))
                     counter.run = inputs.run
+                if found:
+                    found.complete(weights["grad"], self._locals, self.ownership)
+                counter.measurements = found
                 counter.count(self.state.counts, present, rate, outcome)
         return norm
 
     def paths(self, rules: Rules, counter: StepCounter) -> list[str]:
         """How each entry is updated, given a gradient like its last one."""
         verdict = Verdict(1.0 if self.plan.recipe.clip else None)
-        inputs = self._inputs(rules, counter.settle().step, counter.run, verdict)
+        inputs = self._inputs(rules, counter.settle().step, counter.run, verdict, None)
         paths = {}
         for owned, batcher in self._rounds:
             weights = self._weights(TensorList(self._locals))
@@ -171,8 +178,11 @@ class Executor:
             for own in self.state.own
         ]
 
-    def _inputs(self, rules: Rules, step: int, run: State, verdict: Verdict) -> StepInputs:
-        return StepInputs(self.plan.recipe, rules, step, self.state.counts.tolist(), run, verdict)
+    def _inputs(
+        self, rules: Rules, step: int, run: State, verdict: Verdict, found: Measurements | None
+    ) -> StepInputs:
+        counts = self.state.counts.tolist()
+        return StepInputs(self.plan.recipe, rules, step, counts, run, verdict, found)
 
     def _local(self, arrays: Iterable[Any]) -> list[Any]:
         found = list(arrays)

@@ -20,6 +20,7 @@ from talweg.recipe import Recipe
 from talweg.rules.base import Rule, Scalars, State, is_zero
 from talweg.schedules import Schedule
 from talweg.torch._kernels.trace import Trace
+from talweg.torch._step.measurements import Measurements
 
 Rules = Callable[[Route], Rule]
 """The rule of each route, with the settings that are now in force."""
@@ -31,16 +32,18 @@ class Inputs(NamedTuple):
     """Everything that an update takes besides the arrays.
 
     If it `varies`, any number may be an array with one value for each member of the job.
+    With diagnostics on, the update adds its figures to the `measurements`.
     """
 
     rule: Rule
     c: Scalars
     verdict: Verdict
     varies: bool = False
+    measurements: Measurements | None = None
 
     def form(self) -> tuple[Any, ...]:
         """Two inputs of one rule with the same form are served by the same program."""
-        values = (*vars(self.c).values(), *self.verdict)
+        values = (*vars(self.c).values(), *self.verdict, self.measurements)
         return tuple([x if isinstance(x, _FLAGS) else type(x) for x in values])
 
     def number(self, path: Any) -> Any:
@@ -84,9 +87,10 @@ class StepInputs:
         counts: list[int],
         run: State,
         verdict: Verdict,
+        measurements: Measurements | None,
     ) -> None:
         self._recipe, self._rules, self.step, self.verdict = recipe, rules, step, verdict
-        self.counts, self.run = counts, run
+        self.counts, self.run, self._measurements = counts, run, measurements
         self._all_equal = not counts or counts.count(counts[0]) == len(counts)
         self._known: dict[object, Inputs] = {}
 
@@ -110,13 +114,13 @@ class StepInputs:
             c = phases.scalars(host, rule, rate, count, self.run)
         except (TypeError, ValueError):  # it branches on a number, or hands one to `math`
             return None
-        return Inputs(rule, c, self._verdict_on(device), varies=True)
+        return Inputs(rule, c, self._verdict_on(device), True, self._measurements)
 
     def of_one(self, index: int, route: Route, device: torch.device) -> Inputs:
         if (key := (route, self.counts[index], device)) not in self._known:
             rule = self._rules(route)
             c = phases.scalars(host, rule, self._rate(rule), self.counts[index], self.run)
-            self._known[key] = Inputs(rule, c, self._verdict_on(device))
+            self._known[key] = Inputs(rule, c, self._verdict_on(device), False, self._measurements)
         return self._known[key]
 
     def _rate(self, rule: Rule) -> Any:

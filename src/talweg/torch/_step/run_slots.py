@@ -9,8 +9,8 @@ from talweg.ops.torch import xp
 from talweg.rules.base import State
 from talweg.torch._distributed.ownership import Ownership
 from talweg.torch._step.inputs import Inputs, StepInputs
-from talweg.torch._step.jobs import Weights
 from talweg.torch._step.state import InPlaceState
+from talweg.torch._step.tensors import Weights
 
 
 def advance_run(

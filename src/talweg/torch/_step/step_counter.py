@@ -9,10 +9,12 @@ import torch
 from torch import Tensor
 
 from talweg.engine.counters import Counters
+from talweg.engine.diagnostics import warn_of_skip
 from talweg.engine.state import run_state
 from talweg.ops import host
 from talweg.recipe import Recipe
 from talweg.torch import _kernels
+from talweg.torch._step.measurements import Measurements
 
 
 class Outcome(NamedTuple):
@@ -50,6 +52,8 @@ class StepCounter:
         self.run = {key: spec.fill for key, spec in run_state(recipe).items()} | dict(run or {})
         self._guarded, self.damage = recipe.guarded, damage
         self._pending: _Pending | None = None
+        self.measurements: Measurements | None = None
+        """Those of the last step, if it had diagnostics."""
 
     @property
     def is_waiting(self) -> bool:
@@ -113,6 +117,8 @@ class StepCounter:
         self._counters = before.after(host, ok, lr, norm, outcome.refreshes > 0, failures)
         if not ok or failures:
             self._counters.warn(before)
+            if self.measurements and self._counters.begins_skipping(before):
+                warn_of_skip(self.measurements.read(), before.step)
 
 
 def _is_cuda(x: object) -> bool:

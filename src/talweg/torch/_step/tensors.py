@@ -1,7 +1,7 @@
 """What must be known of a tensor before its address is handed to a kernel."""
 
 from array import array
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from operator import itemgetter
 from typing import Any
 
@@ -48,6 +48,10 @@ class TensorList(list[Any]):
     def addresses_of(self, indices: Sequence[int]) -> Words:
         found = self.addresses()
         return array("q", itemgetter(*indices)(found) if len(indices) > 1 else [found[indices[0]]])
+
+
+Weights = Mapping[str, TensorList]
+"""The tensors of all entries, for each of `update.WEIGHT_KEYS`."""
 
 
 def addresses(tensors: Sequence[Tensor]) -> list[int]:

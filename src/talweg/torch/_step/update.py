@@ -51,7 +51,10 @@ def compile_update(
     }
     arrays |= {key: trace.input(key, size) for key, size in stacked.items()}
     new = update(trace, inputs.traced(trace), arrays, work, weights["param"].dtype)
-    new["param"] = arrays["param"] + new["param"]
+    delta = new["param"]
+    new["param"] = arrays["param"] + delta
+    measured = (arrays["grad"], delta, new["param"]) if inputs.measurements else ()
     operands = {arrays[key].index: operand for key, operand in weights.items()}
     outputs = {arrays[key].index: trace.index(x) for key, x in new.items()}
-    return Program(Fusion(trace, full, operands, outputs), backend, device)
+    squares = [trace.index(x * x) for x in measured]
+    return Program(Fusion(trace, full, operands, outputs, squares), backend, device)

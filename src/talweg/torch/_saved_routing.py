@@ -1,0 +1,97 @@
+"""A run goes on with the roles and layouts that it was saved with, whatever a new run would get."""
+
+import itertools
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from talweg.engine import format1_roles, validation
+from talweg.engine.parameters import Parameter, listed
+from talweg.engine.plan import Entry
+from talweg.torch._groups import GroupRules
+from talweg.torch._parameter_table import ParameterTable, Routing
+from talweg.torch._step.state import ParameterState
+
+Record = Mapping[str, Any]
+"""What a state dict says of one parameter."""
+
+
+def as_saved(
+    table: ParameterTable,
+    rules: GroupRules,
+    records: Sequence[Record | None],
+    states: Sequence[ParameterState],
+) -> ParameterTable:
+    """The table with the routing that the `records` were made with. They are by position."""
+    table = table.keeping({})
+    saved = {at: record for at, record in enumerate(records) if record is not None}
+    kept = {at: (x["role"], x["layout"]) for at, x in saved.items() if "role" in x}
+    if len(kept) < len(saved):
+        kept = _of_format_1(table, rules, saved, states)
+    return table.keeping({table.places[table.params[at]]: x for at, x in kept.items()})
+
+
+def warn_of_differences(table: ParameterTable, rules: GroupRules) -> None:
+    """Where a new run would train a parameter in another way."""
+    fresh = table.keeping({})
+    positions = (at for at, x in enumerate(table.params) if table.places[x] in table.kept)
+    pairs = [(table.entry(at, rules), fresh.entry(at, rules)) for at in positions]
+    if pairs := [pair for pair in pairs if _effect(pair[0]) != _effect(pair[1])]:
+        then, now = (_shown(entry) for entry in pairs[0])
+        warnings.warn(
+            f"{listed([entry.name for entry, _ in pairs])} will go on with the routing that the "
+            f"state was saved with. {pairs[0][0].name} is {then}, where a new run would have {now}",
+            stacklevel=3,
+        )
+
+
+def _of_format_1(
+    table: ParameterTable,
+    rules: GroupRules,
+    saved: Mapping[int, Record],
+    states: Sequence[ParameterState],
+) -> dict[int, Routing]:
+    """That format has each rule and its blocks, which tell what the routing of its day made."""
+    names = {table.places[table.params[at]]: record["name"] for at, record in saved.items()}
+    then = [
+        replace(p, names=(names.get(place, p.name), *p.names[1:]))
+        for place, p in enumerate(table.described)
+    ]
+    by_name = [format1_roles.by_name(parameter, channels_last=False) for parameter in then]
+    typed = [p if _had_a_type(p) else old for p, old in zip(then, by_name, strict=True)]
+    with_head, found = format1_roles.with_head(typed), {}
+    for at, record in saved.items():
+        place = table.places[table.params[at]]
+        for routing in _candidates(table.entry(at, rules), with_head[place], by_name[place]):
+            entry = table.entry(at, rules, routing)
+            arrays = {key: x for key, x in states[at].items() if key != "step"}
+            if next(validation.differences(entry, arrays, record), None) is None:
+                found[at] = routing
+                break
+    return found
+
+
+def _had_a_type(parameter: Parameter) -> bool:
+    """Embeddings and norms were known by their layers then too."""
+    return parameter.role in ("embedding", "vector") and parameter.path[-1] == "weight"
+
+
+def _candidates(entry: Entry, *then: Parameter) -> Iterator[Routing]:
+    """Today's routing comes first, unless the record cannot show that the axes have changed."""
+    now = entry.parameter
+    transposed = "io" + "k" * (len(now.shape) - 2)
+    layouts = [now.layout.axes, *(p.layout.axes for p in then), transposed]
+    if entry.pruned and not entry.view and "b" in now.layout.axes:
+        layouts.append(layouts.pop(0))
+    roles = dict.fromkeys([now.role, *(p.role for p in then)])
+    return itertools.product(roles, dict.fromkeys(x for x in layouts if len(x) == len(now.shape)))
+
+
+def _effect(entry: Entry) -> object:
+    return entry.route, entry.view, entry.pruned and entry.parameter.layout.dims
+
+
+def _shown(entry: Entry) -> str:
+    role, axes = entry.parameter.role, entry.parameter.layout.axes
+    return f"{role!r} with layout {axes!r} under {type(entry.rule).__name__}"
