@@ -1,5 +1,7 @@
 """Fine-tune DistilGPT2 with Hugging Face's Trainer. Run it again to resume.
 
+The same code runs under torchrun, with DDP or with `fsdp=True` among the arguments.
+
 Muon takes the hidden Conv1D weights, which are stored transposed. The embedding is tied to the
 head, so it has one state, and it goes to AdamW with the biases and norms.
 """
@@ -18,20 +20,17 @@ MODEL = "distilbert/distilgpt2"
 
 def fine_tune(model, tokens, rule, folder, steps):
     """Train on rows of tokens, and return the Trainer."""
-    # Trainer always adds a scheduler, and logs its rate, so the recipe has no schedule of its own.
-    optimizer = tw.torch.Optimizer(model, tw.Recipe(rule, clip=tw.Clip(norm=1.0)))
+    schedule = tw.schedules.Cosine(steps, warmup=steps // 10)
+    recipe = tw.Recipe(rule, schedule, tw.Clip(norm=1.0))
     arguments = TrainingArguments(
         output_dir=folder,
         max_steps=steps,
-        lr_scheduler_type="cosine",
-        warmup_steps=steps // 10,
-        max_grad_norm=0,  # the recipe clips, and skips a step that is not finite
         per_device_train_batch_size=4,
         logging_steps=1,
         save_steps=max(steps // 2, 1),
     )
     rows = [{"input_ids": row, "labels": row} for row in tokens]
-    trainer = Trainer(model, arguments, train_dataset=rows, optimizers=(optimizer, None))
+    trainer = tw.torch.with_recipe(Trainer, recipe)(model, arguments, train_dataset=rows)
     trainer.train(resume_from_checkpoint=any(Path(folder).glob("checkpoint-*")))
     return trainer
 

@@ -34,7 +34,7 @@ class Digits(lightning.LightningModule):
         return loss
 
     def configure_optimizers(self):
-        return tw.torch.Optimizer(self, RECIPE)
+        return tw.torch.lightning_optimizer(self, RECIPE)
 
 
 def train(folder, epochs=4):

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from trainer_helpers import TOKENS, logged, tiny_gpt2
 
 import talweg as tw
 
@@ -18,21 +19,6 @@ def example(name, function):
 
 def assert_same_weights(a, b):
     torch.testing.assert_close(a.state_dict(), b.state_dict(), rtol=0, atol=0)
-
-
-def tiny_gpt2():
-    from transformers import GPT2Config, GPT2LMHeadModel
-
-    torch.manual_seed(0)
-    sizes = {"vocab_size": 24, "n_positions": 8, "n_embd": 16, "n_layer": 2, "n_head": 2}
-    return GPT2LMHeadModel(GPT2Config(**sizes, bos_token_id=0, eos_token_id=0))
-
-
-TOKENS = (torch.arange(24)[:, None] + torch.arange(8)) % 24
-
-
-def logged(trainer, key):
-    return [entry[key] for entry in trainer.state.log_history if key in entry]
 
 
 @pytest.mark.parametrize(
@@ -69,10 +55,7 @@ def test_gpt2_has_transposed_weights_and_one_state_for_its_tied_embedding():
 
 
 def test_adafactor_under_trainer_logs_a_number_and_is_scheduled_once(tmp_path):
-    rule, model = tw.Adafactor(lr=0.1, min_dim_to_factor=8), tiny_gpt2()
-    for module in model.modules():
-        if isinstance(module, torch.nn.Dropout):
-            module.p = 0.0
+    rule, model = tw.Adafactor(lr=0.1, min_dim_to_factor=8), tiny_gpt2(dropout=0.0)
     twin, tokens = copy.deepcopy(model), TOKENS[:1].repeat(4, 1)
     trainer = example("hf_trainer", "fine_tune")(model, tokens, rule, tmp_path, steps=10)
     rates = [0.0] + [0.05 * (1 + math.cos(math.pi * step / 9)) for step in range(9)]
@@ -85,6 +68,39 @@ def test_adafactor_under_trainer_logs_a_number_and_is_scheduled_once(tmp_path):
         twin(tokens, labels=tokens).loss.backward()
         optimizer.step()
     torch.testing.assert_close(model(tokens).logits, twin(tokens).logits, rtol=1e-4, atol=1e-5)
+
+
+def test_lora_moves_each_layer_at_its_own_rate(tmp_path):
+    """Adam's first step moves a weight by its rate, whatever the size of the gradient."""
+    base = tiny_gpt2(n_layer=3)
+    before = copy.deepcopy(base.transformer.h[0].attn.c_attn.weight)
+    trainer = example("lora_layer_decay", "fine_tune")(base, TOKENS, tmp_path, steps=1)
+    for block, rate in zip(base.transformer.h, [1.024e-3, 1.28e-3, 1.6e-3], strict=True):
+        started_at_zero = block.attn.c_attn.lora_B["default"].weight
+        assert started_at_zero.abs().max().item() == pytest.approx(rate, rel=1e-2)
+    assert torch.equal(base.transformer.h[0].attn.c_attn.base_layer.weight, before)
+    assert all("lora_" in row.name for row in trainer.talweg_optimizer.explain())
+
+
+def test_lora_learns(tmp_path):
+    fine_tune = example("lora_layer_decay", "fine_tune")
+    losses = logged(fine_tune(tiny_gpt2(dropout=0.0), TOKENS[:4], tmp_path, steps=10), "loss")
+    assert losses == sorted(losses, reverse=True) and losses[-1] < losses[0]
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_the_nanogpt_loop_keeps_its_groups_under_muon():
+    train, text = example("nanogpt_muon", "train"), b"the quick brown fox jumps over a dog. " * 20
+    sizes = {"steps": 30, "width": 16, "depth": 2, "context": 8}
+    theirs, _ = train(text, muon=False, **sizes)
+    ours, optimizer = train(text, muon=True, **sizes)
+    assert ours[0] == theirs[0]
+    assert ours[-1] < ours[0] - 0.5 and theirs[-1] < theirs[0] - 0.5
+    for row in optimizer.explain():
+        matrix = len(row.shape) == 2
+        assert row.rule == ("Muon" if matrix and row.name.startswith("blocks.") else "AdamW")
+        assert row.weight_decay == (0.1 if matrix else 0.0)
+        assert row.lr == optimizer.param_groups[0]["lr"]
 
 
 def accuracy(model):

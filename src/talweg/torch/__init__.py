@@ -1,4 +1,4 @@
-"""Recipes as torch optimisers, and a data-parallel train step."""
+"""Recipes as torch optimisers, in other libraries' trainers, and in a data-parallel train step."""
 
 from talweg._extras import needs as _needs
 
@@ -8,8 +8,18 @@ with _needs("torch"):
     from talweg.torch._pruner import Pruner, to_sparse
     from talweg.torch._scheduler import Scheduler
     from talweg.torch._train import train_step
+    from talweg.torch._trainers.hugging_face import with_recipe
+    from talweg.torch._trainers.lightning import lightning_optimizer
 
-__all__ = ["Optimizer", "Pruner", "Scheduler", "to_sparse", "train_step"]
+__all__ = [
+    "Optimizer",
+    "Pruner",
+    "Scheduler",
+    "lightning_optimizer",
+    "to_sparse",
+    "train_step",
+    "with_recipe",
+]
 
 # A pickle names these classes by this module, so that the private ones are free to move.
 Optimizer.__module__ = Pruner.__module__ = Scheduler.__module__ = __name__

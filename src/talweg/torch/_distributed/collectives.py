@@ -89,7 +89,8 @@ class Collectives:
             if leave and int(store.compare_set(key, str(arrived), str(arrived - 1))) < arrived:
                 raise RuntimeError(
                     f"{purpose} gathers state that is divided among {self.size} ranks, so every "
-                    "rank must call it, even if only one saves the result"
+                    "rank must call it, even if only one saves the result. Under Hugging Face's "
+                    "Trainer, talweg.torch.with_recipe sees to that"
                 )
 
     def _served(self, device: torch.device) -> torch.device:

@@ -1,0 +1,1 @@
+"""Recipes in other libraries' trainers. None of those libraries is imported here."""
