@@ -114,7 +114,7 @@ def test_a_subclass_gets_the_options_and_an_optimiser_for_each_model(transformer
     once = tw.torch.with_recipe(transformers.Seq2SeqTrainer, RULE)
     trainer = tw.torch.with_recipe(once, tw.Muon(), fused=False, **options)(
         model_init=lambda: tiny_gpt2(),
-        args=arguments(Arguments, max_steps=1),
+        args=arguments(Arguments, max_steps=1, save_strategy="no"),
         train_dataset=rows(TOKENS),
     )
     assert isinstance(trainer, transformers.Seq2SeqTrainer)
@@ -153,6 +153,10 @@ def test_with_recipe_names_what_is_wrong(transformers, arguments):
     ):
         with pytest.raises(ValueError, match="takes neither optimizers="):
             tw.torch.with_recipe(Trainer, RULE)(model, arguments(), **other)
+    trainer = tw.torch.with_recipe(Trainer, RULE)(model, arguments(), train_dataset=rows(TOKENS))
+    trainer.optimizer = torch.optim.SGD(model.parameters())
+    with pytest.raises(ValueError, match="takes neither optimizers="):
+        trainer.train()
 
     class UnderDeepSpeed(Trainer):
         def __init__(self, *args):

@@ -11,7 +11,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from accelerate import DistributedType
-from accelerate.state import AcceleratorState
+from accelerate.state import AcceleratorState, PartialState
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.plugins.environments import TorchElasticEnvironment
 from lightning.pytorch.strategies import DDPStrategy, ModelParallelStrategy
@@ -65,10 +65,11 @@ def assert_divided(optimizer, model):
 
 
 def with_fsdp_on_the_cpu(state, *args, fsdp_plugin=None, **kwargs):
-    """Accelerate passes over its FSDP plugin on a CPU. On a GPU it sets these two fields."""
+    """Accelerate passes over its FSDP plugin on a CPU. On a GPU it sets these fields."""
     SETUP(state, *args, fsdp_plugin=fsdp_plugin, **kwargs)
     if fsdp_plugin is not None:
-        state.distributed_type, state.fsdp_plugin = DistributedType.FSDP, fsdp_plugin
+        state.distributed_type = PartialState().distributed_type = DistributedType.FSDP
+        state.fsdp_plugin = fsdp_plugin
 
 
 def hugging_face(folder, resume=None, **arguments):

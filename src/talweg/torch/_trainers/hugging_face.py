@@ -60,12 +60,7 @@ class RecipeMixin(_Trainer):
         super().__init__(*args, **kwargs)
         if sharder := self._flattening_sharder():
             raise checks.flattening_refusal("with_recipe", sharder, 'fsdp_config={"version": 2}')
-        has_another = self.optimizer is not None and self.talweg_optimizer is None
-        if has_another or self.optimizer_cls_and_kwargs is not None:
-            raise ValueError(
-                "with_recipe builds the optimiser, so the Trainer takes neither optimizers= nor "
-                "optimizer_cls_and_kwargs="
-            )
+        self._refuse_another_optimizer()
         self._warn_of_replaced_methods()
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
@@ -76,6 +71,7 @@ class RecipeMixin(_Trainer):
             self.args.max_grad_norm = max_grad_norm  # the arguments may serve another Trainer next
 
     def create_optimizer(self, model: nn.Module | None = None) -> Any:
+        self._refuse_another_optimizer()
         warn_of_ignored(self.args, self._recipe)
         if self._recipe.clip:
             self.args.max_grad_norm = 0.0
@@ -89,7 +85,7 @@ class RecipeMixin(_Trainer):
         if not checks.is_scheduled(self._recipe):
             return super().create_scheduler(num_training_steps, optimizer)
         # The Trainer steps and saves a scheduler in any case.
-        self.lr_scheduler = LambdaLR(optimizer or self.optimizer, lambda step: 1.0)
+        self.lr_scheduler: Any = LambdaLR(optimizer or self.optimizer, lambda step: 1.0)
         return self.lr_scheduler
 
     def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
@@ -140,6 +136,14 @@ class RecipeMixin(_Trainer):
             f"the optimiser's work is not divided among the ranks: {reason}", stacklevel=3
         )
         return False
+
+    def _refuse_another_optimizer(self) -> None:
+        given = (self.optimizer, self.lr_scheduler, self.optimizer_cls_and_kwargs)
+        if self.talweg_optimizer is None and any(x is not None for x in given):
+            raise ValueError(
+                "with_recipe builds the optimiser, so the Trainer takes neither optimizers= nor "
+                "optimizer_cls_and_kwargs="
+            )
 
     def _flattening_sharder(self) -> str | None:
         if self.is_deepspeed_enabled:
