@@ -65,8 +65,9 @@ def parameter_state(
     dtype, specs = work_dtype(parameter.dtype), {}
     shapes = (view.stacks if view else (parameter.shape,)) if parameter.layout.size else ()
     for stack, shape in enumerate(shapes):
+        by_chance = _other_shaped(rule, len(shape))
         for name, slot in rule.slots(shape).items():
-            per_weight = slot.shape == shape and _follows_its_shape(rule, name, len(shape))
+            per_weight = slot.shape == shape and name not in by_chance
             axes: Literal["param", "blocks"] = "blocks" if view else "param"
             key = name if len(shapes) == 1 else f"{name}_{stack}"
             specs[key] = ArraySpec(
@@ -99,10 +100,9 @@ def run_key(rule: Rule, slot: str) -> str:
     return f"{rule.name} {slot}"
 
 
-def _follows_its_shape(rule: Rule, name: str, rank: int) -> bool:
+def _other_shaped(rule: Rule, rank: int) -> set[str]:
     """A square block's statistics have its shape only by chance, which unequal sides bring out."""
     if rank > len(_UNLIKE_SIZES):
-        return True
+        return set()
     probe = _UNLIKE_SIZES[:rank]
-    slot = rule.slots(probe).get(name)
-    return slot is None or tuple(slot.shape) == probe
+    return {name for name, slot in rule.slots(probe).items() if tuple(slot.shape) != probe}

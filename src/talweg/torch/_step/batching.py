@@ -13,7 +13,7 @@ from talweg.ops.torch import xp
 from talweg.torch._step import tensors
 from talweg.torch._step.blocks import Blocks, is_arranged
 from talweg.torch._step.inputs import structure
-from talweg.torch._step.jobs import ElementwiseJob, Job, Likeness, StackedJob, Weights
+from talweg.torch._step.jobs import ON_META, ElementwiseJob, Job, Likeness, StackedJob, Weights
 from talweg.torch._step.state import InPlaceState
 
 # The reasons for the eager path that the user has chosen.
@@ -88,12 +88,14 @@ class Batcher:
             for like, run in itertools.groupby(
                 bucket.members, lambda member: self._likeness(member.entry, weights, shared)
             ):
-                for members, blocks in self._cut(bucket, list(run)) if like else ():
+                for members, blocks in self._cut(bucket, list(run), like) if like else ():
                     common = self._common(like, [x.entry for x in members], bucket.shape[1:])
                     stacks = {name: x[blocks] for name, x in state.stacks[id(bucket)].items()}
                     yield StackedJob(*common, members, stacks)
 
-    def _cut(self, bucket: Bucket, run: list[Member]) -> Iterator[tuple[list[Blocks], slice]]:
+    def _cut(
+        self, bucket: Bucket, run: list[Member], like: Likeness
+    ) -> Iterator[tuple[list[Blocks], slice]]:
         """The members' blocks and their place in the bucket. One too large comes in parts."""
 
         def blocks(member: Member, start: int, stop: int) -> Blocks:
@@ -102,7 +104,7 @@ class Batcher:
             return Blocks(member.entry, view, member.stack, start, stop)
 
         limit, length = self._limits[self._device(run[0].entry)], bucket.shape[0]
-        if bucket.nbytes <= limit:
+        if bucket.nbytes <= limit or like.obstacle == ON_META:  # there, size costs nothing
             whole = [blocks(member, 0, member.blocks.stop - member.blocks.start) for member in run]
             yield whole, slice(run[0].blocks.start, run[-1].blocks.stop)
             return
@@ -120,6 +122,7 @@ class Batcher:
             return None
         given = ((key, x) for key, column in weights.items() if (x := column[index]) is not None)
         obstacles = {
+            ON_META: param.is_meta,
             NOT_FUSED: not self._compilation.fused,
             LAZY: grad.is_sparse,
             "it is a tensor subclass": not tensors.is_plain(param),

@@ -27,6 +27,9 @@ from talweg.torch._step.update import compile_update, update
 Weights = Mapping[str, TensorList]
 """The tensors of all entries, for each of `WEIGHT_KEYS`."""
 
+ON_META = "it is on the meta device"
+"""The obstacle of a parameter without values. Its path depends on the device that it will get."""
+
 _WRITTEN = ("param", "carry")
 
 
@@ -60,6 +63,8 @@ class Task(NamedTuple):
 
     @property
     def path(self) -> str:
+        if self.eager == ON_META:
+            return f"none: {ON_META}"
         if self.eager:
             return f"eager: {self.eager}"
         return f"fused: {_kernels.backend_for(self.job.like.device).NAME}"

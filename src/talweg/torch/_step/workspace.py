@@ -16,7 +16,8 @@ _EAGER = 8
 class Workspace:
     """For each device, the `limits` in bytes of a bucket, and the `sizes` that a step may need.
 
-    Raises if the state of the entries that are `here` would not fit beside it.
+    Raises if the state of the entries that are `here` would not fit beside it. The meta device
+    has no memory to run out of, and its sizes are those that a GPU would need.
     """
 
     def __init__(
@@ -31,13 +32,14 @@ class Workspace:
         for device, indices in on_device.items():
             everyone: list[Entry] = [plan.entries[index] for index in indices]
             mine = [plan.entries[index] for index in indices if index in updated]
-            eager = not fused or device.type not in ("cpu", "cuda")
+            is_meta = params[indices[0]].is_meta
+            eager = not (fused and (is_meta or device.type in ("cpu", "cuda")))
             limit = memory.bucket_limit(everyone, device.type != "cpu") // (3 if eager else 1)
             size = memory.workspace_bytes(mine, limit, plan.recipe.prune, everyone)
             largest = max((entry.weight_bytes for entry in mine), default=0)
             self.limits[device], self.sizes[device] = limit, max(size, eager * _EAGER * largest)
-            total = torch.cuda.mem_get_info(device)[1] if device.type == "cuda" else None
-            memory.check_fits(mine, total or memory.host_memory(), self.sizes[device])
+            if not is_meta:
+                memory.check_fits(mine, _capacity(device), self.sizes[device])
         self.may_hold = min(self.limits.values(), default=0) // 2
         """How many bytes of results may wait to be written."""
 
@@ -68,6 +70,10 @@ class Writer:
         for staged in self._held:
             staged.commit()
         self._held, self._held_bytes = [], 0
+
+
+def _capacity(device: torch.device) -> float:
+    return torch.cuda.mem_get_info(device)[1] if device.type == "cuda" else memory.host_memory()
 
 
 def _reserve(sizes: Mapping[torch.device, int]) -> None:
