@@ -7,7 +7,7 @@ from pathlib import Path
 
 from talweg.engine.buckets import stack_bytes
 from talweg.engine.plan import Entry
-from talweg.engine.report import format_bytes
+from talweg.engine.rendering import format_bytes
 from talweg.pruning import Prune
 from talweg.rules.base import MatrixRule
 

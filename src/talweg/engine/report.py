@@ -1,17 +1,25 @@
 """What `explain()` returns, and the sparsity that `stats()` reports."""
 
 import math
+import shutil
+import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from talweg._config import Size, convert
+from talweg.engine import rendering
 from talweg.engine.plan import Entry
+from talweg.engine.rendering import format_bytes as format_bytes
+from talweg.engine.rendering import format_shape
 from talweg.ops import host
 from talweg.recipe import Recipe
 from talweg.rules import Rule
+from talweg.schedules import Constant, Product, Schedule
 
-_DESCRIPTION = ("parameter", "shape", "role", "rule", "precision", "layout", "blocks")
-_BETAS = ("betas", "momentum", "beta", "beta1")
+# The names that rules have for the decays of their averages. The first that a rule has count.
+_BETAS = (("betas",), ("beta1", "beta2"), ("beta1", "decay"), ("momentum",), ("beta",), ("beta1",))
+_WITHOUT_A_TERMINAL = (120, 24)
 
 
 @dataclass(frozen=True)
@@ -19,7 +27,8 @@ class Row:
     """How one parameter is trained.
 
     `sparsity` is None if it is not pruned, and `precision` is empty unless its rule has a choice.
-    `lr`, `weight_decay` and `betas` are those of the next step, and `reason` explains the role.
+    `lr`, `weight_decay` and `betas` are those of the next step, and `base_lr` is that rate before
+    any schedule. `reason` explains the role.
     """
 
     name: str
@@ -36,6 +45,7 @@ class Row:
     weight_decay: float = 0.0
     betas: tuple[float, ...] = ()
     reason: str = ""
+    base_lr: float = 0.0
 
 
 class Moment(NamedTuple):
@@ -51,23 +61,25 @@ class Moment(NamedTuple):
         """The numbers of an entry's next step."""
         rule = self.rules[index]
         settings = vars(rule.at(host, self.counts[index]))
-        betas = next((settings[key] for key in _BETAS if key in settings), ())
         return {
             "lr": float(self.recipe.rate(host, rule, self.step)) * self.scale,
+            "base_lr": _unscheduled(rule.lr) * self.scale,
             "weight_decay": float(settings.get("weight_decay", 0)),
-            "betas": tuple(map(float, betas if isinstance(betas, tuple) else [betas])),
+            "betas": _betas(settings),
         }
 
 
 @dataclass(frozen=True, repr=False)
 class Explanation:
-    """A row for each parameter. It prints as a table.
+    """A row for each parameter. It prints as a table, and shows as one in a notebook.
 
     `workspace_bytes` is what a step reserves for its temporaries. It is 0 where XLA plans them.
+    `step` is the number of steps so far, and so the number of the next.
     """
 
     rows: tuple[Row, ...]
     workspace_bytes: int = 0
+    step: int = 0
 
     @property
     def state_bytes(self) -> int:
@@ -80,27 +92,31 @@ class Explanation:
         total = sum(size for size, _ in pruned)
         return sum(size * sparsity for size, sparsity in pruned) / total if total else None
 
+    def table(self, *, fold: bool = True, width: int | None = None) -> str:
+        """The text that is printed.
+
+        Args:
+            fold: Whether repeated layers share a line.
+            width: Columns that reach beyond it go on below. By default it is the terminal's.
+        """
+        if width is None:
+            width = shutil.get_terminal_size(_WITHOUT_A_TERMINAL).columns
+        return rendering.text(self, convert(fold, bool, "fold"), convert(width, Size, "width"))
+
     def __iter__(self) -> Iterator[Row]:
         return iter(self.rows)
 
     def __contains__(self, text: str) -> bool:
-        return text in repr(self)
+        """Whether it is in the table, folded or not."""
+        if any(text in row.name for row in self.rows):
+            return True
+        return text in self.table() or text in self.table(fold=False, width=sys.maxsize)
 
     def __repr__(self) -> str:
-        table = [[*_DESCRIPTION, "state", "sparsity", "path"]]
-        for row in self.rows:
-            sparsity = "" if row.sparsity is None else f"{row.sparsity:.1%}"
-            start = [row.name, _times(row.shape) or "()", row.role, row.rule, row.precision]
-            end = [format_bytes(row.state_bytes), sparsity, row.path]
-            table.append([*start, row.layout, row.blocks, *end])
-        overall = "" if self.sparsity is None else f"{self.sparsity:.1%}"
-        blanks = [""] * (len(_DESCRIPTION) - 1)
-        table.append(["total", *blanks, format_bytes(self.state_bytes), overall, ""])
-        if self.workspace_bytes:
-            table.append(["workspace", *blanks, format_bytes(self.workspace_bytes), "", ""])
-        columns = [column for column in zip(*table, strict=True) if any(column[1:])]
-        padded = [[cell.ljust(max(map(len, column))) for cell in column] for column in columns]
-        return "\n".join("  ".join(line).rstrip() for line in zip(*padded, strict=True))
+        return self.table()
+
+    def _repr_html_(self) -> str:
+        return rendering.html(self)
 
 
 def explain(
@@ -118,10 +134,9 @@ def explain(
     has of each entry, in bytes, if that is not all of it.
     """
     held = held or [entry.state_bytes for entry in entries]
-    rows = zip(entries, paths, accelerated, held, strict=True)
-    return Explanation(
-        tuple(_row(*row, kept, moment.applied(i)) for i, row in enumerate(rows)), workspace
-    )
+    known = zip(entries, paths, accelerated, held, strict=True)
+    rows = tuple(_row(*each, kept, moment.applied(index)) for index, each in enumerate(known))
+    return Explanation(rows, workspace, moment.step)
 
 
 def sparsity_stats(kept: Mapping[str, int], sizes: Mapping[str, int]) -> dict[str, Any]:
@@ -132,14 +147,6 @@ def sparsity_stats(kept: Mapping[str, int], sizes: Mapping[str, int]) -> dict[st
         "sparsity": 1 - sum(kept.values()) / sum(sizes[name] for name in kept),
         "sparsity_by_tensor": {name: 1 - kept[name] / sizes[name] for name in kept},
     }
-
-
-def format_bytes(count: float) -> str:
-    for unit in ("B", "KiB", "MiB", "GiB"):
-        if count < 1024:
-            return f"{count:.0f} B" if unit == "B" else f"{count:.1f} {unit}"
-        count /= 1024
-    return f"{count:.1f} TiB"
 
 
 def _row(
@@ -158,7 +165,7 @@ def _row(
         role=parameter.role,
         rule=type(entry.rule).__name__,
         layout=parameter.layout.axes,
-        blocks=" + ".join(f"{shape[0]} of {_times(shape[1:])}" for shape in stacks),
+        blocks=" + ".join(f"{shape[0]} of {format_shape(shape[1:])}" for shape in stacks),
         state_bytes=held,
         path=path,
         sparsity=1 - kept.get(entry.name, size) / size if entry.pruned else None,
@@ -168,5 +175,17 @@ def _row(
     )
 
 
-def _times(shape: Sequence[int]) -> str:
-    return "x".join(map(str, shape))
+def _unscheduled(rate: float | Schedule) -> float:
+    """A rate with each schedule in it taken as 1: that of `3e-4 * Cosine(...)` is 3e-4."""
+    if isinstance(rate, Product):
+        return math.prod(map(_unscheduled, rate.factors))
+    if isinstance(rate, Constant):
+        return float(rate.at(host, 0))
+    return 1.0 if isinstance(rate, Schedule) else float(rate)
+
+
+def _betas(settings: Mapping[str, Any]) -> tuple[float, ...]:
+    keys = next((keys for keys in _BETAS if settings.keys() >= set(keys)), ())
+    values = (settings[key] for key in keys)
+    flat = (beta for x in values for beta in (x if isinstance(x, tuple) else [x]))
+    return tuple(float(beta) for beta in flat if beta is not None)
