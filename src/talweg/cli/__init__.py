@@ -1,4 +1,4 @@
-"""The command line. Only `race` loads torch."""
+"""The command line. Only `race` and `inspect` load torch."""
 
 import io
 import sys
@@ -10,12 +10,14 @@ import typer
 import talweg
 from talweg import doctor
 from talweg.cli.catalogue import catalogue
+from talweg.cli.inspect import inspect
 from talweg.cli.race import race
 from talweg.cli.show import show
 
 app = typer.Typer(add_completion=False, rich_markup_mode="markdown")
 app.command("race")(race)
 app.command("show")(show)
+app.command("inspect")(inspect)
 app.command("list")(catalogue)
 
 # The base class of typer's complaints is its own in new releases, and click's in old ones.

@@ -42,7 +42,7 @@ def load_object(reference: str) -> Any:
         raise ValueError(f"{source}: no such file")
     try:
         module = _run(Path(source).resolve()) if source.endswith(".py") else _import(source)
-    except Exception as error:
+    except (Exception, SystemExit) as error:  # a script may exit while it is imported
         raise ValueError(f"cannot import {source}: {describe(error)}") from error
     if not hasattr(module, name):
         public = (key for key in vars(module) if not key.startswith("_"))
@@ -50,7 +50,7 @@ def load_object(reference: str) -> Any:
     return getattr(module, name)
 
 
-def describe(error: Exception) -> str:
+def describe(error: BaseException) -> str:
     """An error in one line, with the last place that it passed outside the libraries."""
     libraries = sys.prefix, sys.base_prefix, str(Path(__file__).parents[1]), "<"
     frames = traceback.extract_tb(error.__traceback__)
