@@ -69,7 +69,7 @@ def _recipe(text: str) -> Recipe:
 
 
 def _pairs(items: Iterable[str] | None, option: str) -> dict[str, str]:
-    pairs = {}
+    pairs: dict[str, str] = {}
     for item in items or ():
         pattern, _, value = item.rpartition("=")
         if not pattern or not value:
