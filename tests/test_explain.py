@@ -273,6 +273,13 @@ def test_betas_are_shown_under_any_name_and_are_not_rounded_to_1(rule, betas):
     assert cells(explained(rule).table())["embed.weight"]["betas"] == betas
 
 
+def test_the_base_rate_is_also_before_a_torch_scheduler():
+    recipe = tw.Recipe(tw.AdamW(lr=0.1), overrides={"embed*": tw.SGD(lr=0.5)})
+    optimizer = tw.torch.Optimizer(experts(), recipe, fused=False)
+    torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: step / 10)
+    assert [(row.lr, row.base_lr) for row in optimizer.explain()][:2] == [(0, 0.5), (0, 0.1)]
+
+
 def test_the_reason_for_a_role_is_shown():
     explanation = explained(tw.Muon(), roles={"*mix*": "head"})
     line = cells(explanation.table())["layers.{0..3}.mix.weight ×4"]

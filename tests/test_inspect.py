@@ -92,6 +92,12 @@ def test_the_options_take_effect(inspect):
     assert memory(out).items() >= {"weights": "12.0 MiB", "state": "52.0 MiB"}.items()
 
 
+def test_a_recipe_that_prunes_counts_its_masks(inspect):
+    Path("run.yaml").write_text("rule: adamw\nprune: {sparsity: 0.5}")
+    status, out, _ = inspect("run.yaml net.py:make")
+    assert (status, memory(out)["state"]) == (0, "43.0 MiB")
+
+
 def test_a_model_larger_than_any_machine_is_not_allocated(inspect):
     status, out, err = inspect("Shampoo net.py:huge")
     assert (status, err, memory(out)["weights"]) == (0, "", "16.0 TiB")

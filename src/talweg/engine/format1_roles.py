@@ -28,10 +28,10 @@ def with_head(parameters: Sequence[Parameter]) -> list[Parameter]:
     """The last layer was the head if it was dense, followed another and ended no block."""
     named = any(p.role == "head" or (p.role == "embedding" and p.names[1:]) for p in parameters)
     layers = [p for p in parameters if p.role != "vector"]
-    *others, last = [p for p in layers if p.role == "hidden" and _has_layer(p)] or [None]
-    if named or last is None or len(layers) < 2 or len(last.shape) != 2:
+    hidden = [p for p in layers if p.role == "hidden" and _has_layer(p)]
+    if named or not hidden or len(layers) < 2 or len((last := hidden[-1]).shape) != 2:
         return list(parameters)
-    if any(other and _place(other) == _place(last) for other in others):
+    if _place(last) in map(_place, hidden[:-1]):
         return list(parameters)
     return [replace(p, role="head") if p is last else p for p in parameters]
 

@@ -49,13 +49,17 @@ class Row:
 
 
 class Moment(NamedTuple):
-    """Where a run stands: its step, each entry's count, and its rule as it is now in force."""
+    """Where a run stands: its step, each entry's count, and its rule as it is now in force.
+
+    `base_rules` are the rules before a framework's own scheduler changed their rates.
+    """
 
     recipe: Recipe
     step: int
     counts: Sequence[int]
     rules: Sequence[Rule]
     scale: float = 1.0
+    base_rules: Sequence[Rule] = ()
 
     def applied(self, index: int) -> dict[str, Any]:
         """The numbers of an entry's next step."""
@@ -63,7 +67,7 @@ class Moment(NamedTuple):
         settings = vars(rule.at(host, self.counts[index]))
         return {
             "lr": float(self.recipe.rate(host, rule, self.step)) * self.scale,
-            "base_lr": _unscheduled(rule.lr) * self.scale,
+            "base_lr": _unscheduled((self.base_rules or self.rules)[index].lr) * self.scale,
             "weight_decay": float(settings.get("weight_decay", 0)),
             "betas": _betas(settings),
         }

@@ -15,7 +15,6 @@ from talweg._config import convert
 from talweg.engine import report
 from talweg.engine.diagnostics import Diagnostics, not_asked_for
 from talweg.engine.parameters import Hints, Parameter, listed
-from talweg.ops.torch import xp
 from talweg.recipe import Recipe
 from talweg.recipe.recipe import as_recipe
 from talweg.rules import Rule
@@ -26,6 +25,7 @@ from talweg.torch import (
     _modes,
     _parameters,
     _pickling,
+    _reports,
     _saved_routing,
 )
 from talweg.torch._distributed.collectives import find_ddp, world_size
@@ -148,10 +148,7 @@ class Optimizer(torch.optim.Optimizer):
 
     def stats(self) -> dict[str, Any]:
         """`step`, `lr`, `grad_norm`, `skipped` and `root_failures`, and the sparsity if any."""
-        executor = self._executor()
-        sizes = {entry.name: entry.parameter.layout.size for _, entry in executor.plan.pruned()}
-        counters = self._training.counter.settle()
-        return counters.stats() | report.sparsity_stats(executor.nonzero.read(), sizes)
+        return _reports.stats(self._training, self._executor())
 
     def diagnostics(self) -> Diagnostics:
         """By name, each parameter's `grad_rms`, `update_rms` and `weight_rms` in the last step."""
@@ -162,22 +159,8 @@ class Optimizer(torch.optim.Optimizer):
         return counter.measurements.read() if counter.measurements else {}
 
     def explain(self) -> report.Explanation:
-        """A table of each parameter's rule, layout, blocks, state bytes and execution path."""
-        executor, training = self._executor(), self._training
-        with torch.no_grad():
-            paths = executor.paths(training.rules.rule, training.counter)
-        rules = [training.rules.rule(entry.route) for entry in executor.plan.entries]
-        return report.explain(
-            executor.plan.entries,
-            paths,
-            map(xp.on_accelerator, executor.params),
-            executor.nonzero.read(),
-            report.Moment(
-                self.recipe, training.counter.step, executor.state.counts.tolist(), rules
-            ),
-            executor.held_bytes(),
-            sum(executor.workspace.sizes.values()),
-        )
+        """A table of each parameter's role, rule, numbers, blocks, state and execution path."""
+        return _reports.explain(self._training, self._executor(), self.param_groups)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         if not isinstance(param_group, dict):

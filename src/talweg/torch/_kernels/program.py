@@ -78,7 +78,7 @@ class Program:
         prepared: Prepared,
         grid: Grid,
         arrays: Mapping[str, Any],
-        report: Report | None = None,
+        report: Report | None,
     ) -> Staged:
         """Do all the work that writes to no input. `arrays` has the inputs that are in no table.
 

@@ -13,8 +13,9 @@ from talweg.ops.torch import xp
 from talweg.torch._step import tensors
 from talweg.torch._step.blocks import Blocks, is_arranged
 from talweg.torch._step.inputs import structure
-from talweg.torch._step.jobs import ON_META, ElementwiseJob, Job, Likeness, StackedJob, Weights
+from talweg.torch._step.jobs import ON_META, ElementwiseJob, Job, Likeness, StackedJob
 from talweg.torch._step.state import InPlaceState
+from talweg.torch._step.tensors import Weights
 
 # The reasons for the eager path that the user has chosen.
 NOT_FUSED, LAZY = "fused=False", "only the rows of a lazy gradient are updated"

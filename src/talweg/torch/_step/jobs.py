@@ -15,17 +15,14 @@ from talweg.ops.torch import xp
 from talweg.rules.base import Preconditioner, State
 from talweg.torch import _kernels
 from talweg.torch._kernels.kernel import Grid, Operand, Stack
-from talweg.torch._kernels.program import Prepared, Program, Staged
+from talweg.torch._kernels.program import Prepared, Program, Report, Staged
 from talweg.torch._kernels.tables import LaunchTable, Words
 from talweg.torch._kernels.trace import Unfusable
 from talweg.torch._step import refresh
 from talweg.torch._step.blocks import Blocks, gather, scatter
 from talweg.torch._step.inputs import Inputs, StepInputs
-from talweg.torch._step.tensors import TensorList
+from talweg.torch._step.tensors import TensorList, Weights
 from talweg.torch._step.update import compile_update, update
-
-Weights = Mapping[str, TensorList]
-"""The tensors of all entries, for each of `WEIGHT_KEYS`."""
 
 ON_META = "it is on the meta device"
 """The obstacle of a parameter without values. Its path depends on the device that it will get."""
@@ -116,6 +113,9 @@ class Job:
     def _addresses(self, weights: Weights) -> dict[Hashable, Words]:
         return {key: weights[key].addresses_of(self.indices) for key in self.types}
 
+    def _report(self, inputs: Inputs) -> Report | None:
+        return inputs.measurements and partial(inputs.measurements.add_tiles, self.indices)
+
     def _update(self, inputs: Inputs, arrays: State) -> State:
         """In eager operations. No new value is an old array, which a write would change."""
         new = update(xp, inputs, arrays, self.like.work, self.types["param"])
@@ -145,7 +145,8 @@ class ElementwiseJob(Job):
             return Task(self, lambda _: self._eager(weights, inputs), eager=program)
         addresses, grid = self._addresses(weights) | self._slot_addresses, self._grid
         prepared = program.prepare(len(self.indices), addresses, inputs.number)
-        return Task(self, lambda _: [program.stage(prepared, grid, {})], prepared.tables.values())
+        stage = partial(program.stage, prepared, grid, {}, self._report(inputs))
+        return Task(self, lambda _: [stage()], prepared.tables.values())
 
     @cached_property
     def _grid(self) -> Grid:
@@ -166,18 +167,20 @@ class ElementwiseJob(Job):
 
     def _eager(self, weights: Weights, inputs: Inputs) -> Iterator[Staged]:
         arrays = {key: [weights[key][i] for i in self.indices] for key in self.types} | self.slots
-        for row in zip(*arrays.values(), strict=True):
-            yield self._eager_one(dict(zip(arrays, row, strict=True)), inputs)
+        for index, *row in zip(self.indices, *arrays.values(), strict=True):
+            yield self._eager_one(index, dict(zip(arrays, row, strict=True)), inputs)
 
-    def _eager_one(self, arrays: State, inputs: Inputs) -> Staged:
-        grad = arrays["grad"]
+    def _eager_one(self, index: int, arrays: State, inputs: Inputs) -> Staged:
+        grad, seen = arrays["grad"], arrays
+        if grad.is_sparse:
+            rows = tuple(grad.indices())
+            seen = {key: x.values() if key == "grad" else x[rows] for key, x in arrays.items()}
+        new = self._update(inputs, seen)
+        if inputs.measurements:
+            inputs.measurements.add_update(index, new["param"])
         if not grad.is_sparse:
-            new = self._update(inputs, arrays)
             write = {key: arrays[key].add_ if key == "param" else arrays[key].copy_ for key in new}
             return _staged(new, write)
-        rows = tuple(grad.indices())
-        seen = {key: x[rows] for key, x in arrays.items() if key != "grad"}
-        new = self._update(inputs, seen | {"grad": grad.values()})
         new["param"] = seen["param"].add_(new["param"])
         return _staged(new, {key: partial(arrays[key].index_put_, rows) for key in new})
 
@@ -234,11 +237,13 @@ class StackedJob(Job):
 
         return refresh.refresh(rule, self.slots, gradients, c, self._stack, self.like.work)
 
-    def _fused(self, program: Program, prepared: Prepared, weights: Weights, _: Inputs) -> Staged:
+    def _fused(
+        self, program: Program, prepared: Prepared, weights: Weights, inputs: Inputs
+    ) -> Staged:
         if not self.like.gathered:
-            return program.stage(prepared, self._grid, self.slots)
+            return program.stage(prepared, self._grid, self.slots, self._report(inputs))
         stacks = {key: gather(self.members, weights[key]).contiguous() for key in self.types}
-        staged = program.stage(prepared, self._grid, stacks | self.slots)
+        staged = program.stage(prepared, self._grid, stacks | self.slots, self._report(inputs))
         written = {key: stacks[key] for key in _WRITTEN if key in stacks}
         back = _staged(written, {k: partial(scatter, self.members, weights[k]) for k in written})
         return joined(staged, back._replace(held_bytes=sum(x.nbytes for x in stacks.values())))
@@ -253,6 +258,8 @@ class StackedJob(Job):
             for member, part in zip(self.members, parts, strict=True):
                 param = weights["param"][member.entry]
                 member.write(param, (member.read(param) + part).to(param.dtype))
+                if inputs.measurements:
+                    inputs.measurements.add_update(member.entry, part)
 
         write: dict[str, Any] = {key: x.copy_ for key, x in self.slots.items()}
         write |= {"param": add, "carry": partial(scatter, self.members, weights["carry"])}
