@@ -8,6 +8,7 @@ NAMES = (
     "startup",
     "scaling",
     "counts",
+    "diagnostics",
     "matrix",
     "memory",
     "roots",

@@ -311,3 +311,21 @@ def test_jax_on_the_card_agrees_with_numpy(name, monkeypatch):
     result = run("jax-jit", RULES[name], params, grads)
     distance = error(result, run("numpy", RULES[name], params, grads, "float64"), params)
     assert distance < (5e-3 if name == "muon" else 1e-3)
+
+
+@pytest.mark.parametrize("name", ["adamw", "muon"])
+def test_diagnostics_come_from_the_kernel_and_a_skip_is_named_without_a_wait(name):
+    params = on_device((6, 12), (1500,))
+    named = zip(("matrix", "vector"), params, strict=True)
+    optimizer = tw.torch.Optimizer(named, tw.Recipe(RULES[name], clip=tw.Clip()), diagnostics=True)
+    before = [x.detach().clone() for x in params]
+    set_grads(params, 0)
+    optimizer.step()
+    assert_fused(optimizer)
+    for figures, x, old in zip(optimizer.diagnostics().values(), params, before, strict=True):
+        expected = [y.detach().square().mean().sqrt().item() for y in (x.grad, x - old, x)]
+        assert list(figures.values()) == pytest.approx(expected, rel=1e-4)
+    params[1].grad[7] = torch.nan
+    optimizer.step()
+    with pytest.warns(RuntimeWarning, match="the gradient of vector is not finite"):
+        assert optimizer.diagnostics()["matrix"]["update_rms"] == 0
