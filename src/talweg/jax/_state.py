@@ -1,10 +1,9 @@
 """The state as optax sees it: trees that mirror the parameters, and what has no place in them."""
 
-import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple, Self
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -18,16 +17,15 @@ from talweg.engine.plan import Entry, Plan
 from talweg.engine.routing import all_rules
 from talweg.engine.state import FORMAT_VERSION, ArraySpec
 from talweg.engine.validation import check_entry, check_run, check_version, describe_view, misfit
-from talweg.jax._tree import Leaves, PyTree, name_of
-from talweg.layout import Shape, View
+from talweg.jax import _rerouting
+from talweg.jax._names import name_of
+from talweg.jax._rerouting import Routing
+from talweg.jax._treatment import Treatment, prunes_by_axes
+from talweg.jax._tree import Leaves, PyTree
+from talweg.layout import Shape
 from talweg.ops import Array
 from talweg.recipe import Recipe
 from talweg.rules.base import MatrixRule
-
-_CUT = re.compile(
-    r"(\S+)(?: #(\d+))? of \((.*)\) by axes \((.*)\) as \((.*?)\)"
-    r"(?: split \((.*)\))?(?: in (\d+)s)?"
-)
 
 
 class State(NamedTuple):
@@ -59,46 +57,6 @@ class PrunerState(NamedTuple):
     pruning: State
 
 
-class Treatment(NamedTuple):
-    """A parameter's rule and view. As a key of the state, it says how the arrays are to be read.
-
-    `twin` tells apart the matrix rules of one recipe that have the same name.
-    """
-
-    rule: str
-    view: View | None = None
-    twin: int = 0
-
-    @classmethod
-    def of(cls, recipe: Recipe, entry: Entry) -> Self:
-        namesakes = [
-            route
-            for route, rule in all_rules(recipe).items()
-            if isinstance(rule, MatrixRule) and rule.name == entry.rule.name and not route.tables
-        ]
-        twin = namesakes.index(entry.route.plain) if entry.route.plain in namesakes else 0
-        return cls(entry.rule.name, entry.view, twin)
-
-    def __str__(self) -> str:
-        """Such as "soap of (4, 8) by axes (1, 0) as (1, 8, 4) in 4s"."""
-        if (view := self.view) is None:
-            return self.rule
-        twin = f" #{self.twin}" if self.twin else ""
-        blocks = f" split {view.parts}" if view.parts else ""
-        if view.stacks != replace(view, block_size=None).stacks:
-            blocks += f" in {view.block_size}s"
-        return f"{self.rule}{twin} of {view.shape} by axes {view.order} as {view.dims}{blocks}"
-
-    @classmethod
-    def parse(cls, text: str) -> Self:
-        if (match := _CUT.fullmatch(text)) is None:
-            return cls(text)
-        rule, twin, *axes, size = match.groups()
-        shape, order, dims, parts = (tuple(map(int, re.findall(r"\d+", x or ""))) for x in axes)
-        view = View(shape, order, dims, int(size) if size else None, parts)
-        return cls(rule, view, int(twin or 0))
-
-
 @dataclass
 class Held:
     """What a state holds for one parameter. `mirrored` names the slots in mirrored trees."""
@@ -106,6 +64,18 @@ class Held:
     treatment: Treatment | None = None
     arrays: dict[str, Array] = field(default_factory=dict)
     mirrored: set[str] = field(default_factory=set)
+
+    @property
+    def routing(self) -> Routing:
+        return Routing(self.treatment or Treatment(""), "mask" in self.arrays)
+
+    @property
+    def shape(self) -> Shape | None:
+        """The parameter's, if anything that is held shows it."""
+        if self.treatment and self.treatment.view:
+            return self.treatment.view.shape
+        keys = (self.mirrored | {"mask", "carry"}) & self.arrays.keys()
+        return next((self.arrays[key].shape for key in keys), None)
 
 
 def build(plan: Plan, leaves: Leaves, state: OptimizerState) -> State:
@@ -126,12 +96,13 @@ def build(plan: Plan, leaves: Leaves, state: OptimizerState) -> State:
     }
     masks = mirror("mask") if recipe.prune else None
     carries = mirror("carry") if recipe.kahan else None
+    by_axes = prunes_by_axes(recipe)
     statistics: Any = {
         entry.name: {str(Treatment.of(recipe, entry)): arrays}
         for entry, arrays in zip(plan.entries, rest, strict=True)
-        if entry.view or arrays
+        if entry.view or arrays or (entry.pruned and by_axes)
     }
-    if leaves.is_placeholder and any(entry.view for entry in _probes(recipe)):
+    if leaves.is_placeholder and (by_axes or any(entry.view for entry in _probes(recipe))):
         # `map_params` needs this structure to be a prefix of the real one, and a leaf is.
         statistics = jnp.zeros(())
     version = {f"version {FORMAT_VERSION}": jnp.full_like(state.counters.step, FORMAT_VERSION)}
@@ -144,7 +115,13 @@ def read(plan: Plan, state: State) -> OptimizerState:
     for key in state.format:
         check_version(int(key.split()[-1]), "the optimiser's state")
     found = held(state)
-    arrays = [_checked(entry, found.pop(entry.name, Held())) for entry in plan.entries]
+    saved = {entry.name: found.pop(entry.name, Held()) for entry in plan.entries}
+    try:
+        arrays = [_checked(plan.recipe, entry, saved[entry.name]) for entry in plan.entries]
+    except ValueError as error:
+        if not found and (advice := _restoring(plan, state, saved)):
+            raise ValueError(f"{error}. {advice}") from None
+        raise
     for name in found:
         raise misfit(name, "there is no such parameter")
     if state.counts.shape != (len(plan.entries),):
@@ -198,12 +175,35 @@ def map_arrays(function: Callable[[str, str, str | None, Array], Any], state: St
     )
 
 
+def mirror_of(state: State) -> PyTree:
+    """One of the mirrored trees, which keep the parameters' containers, or else None."""
+    trees = [tree for trees in state.slots.values() for tree in trees.values()]
+    return trees[0] if trees else state.masks
+
+
 def specs_of(entry: Entry) -> Mapping[str, ArraySpec]:
     """The arrays that JAX keeps for a parameter."""
     return merging.merge_specs(entry.state, entry.view)
 
 
-def _checked(entry: Entry, found: Held) -> dict[str, Array]:
+def _restoring(plan: Plan, state: State, saved: Mapping[str, Held]) -> str | None:
+    """What to pass so that the state fits, if it is only routed otherwise."""
+    recipe, shapes = plan.recipe, {entry.name: entry.parameter.shape for entry in plan.entries}
+    routings = {name: x.routing for name, x in saved.items()}
+    if (
+        state.slots.keys() != _mirrored_slots(recipe).keys()
+        or (state.masks is None) != (recipe.prune is None)
+        or any(x.shape not in (None, shapes[name]) for name, x in saved.items())
+        or all(routings[entry.name] == Routing.of(recipe, entry) for entry in plan.entries)
+    ):
+        return None
+    choices = _rerouting.search(plan, routings)
+    if choices is None:
+        return None
+    return _rerouting.advice(choices, _rerouting.defaults(mirror_of(state), shapes))
+
+
+def _checked(recipe: Recipe, entry: Entry, found: Held) -> dict[str, Array]:
     specs = specs_of(entry)
     described: dict[str, Any] = {}
     if found.treatment:
@@ -216,6 +216,10 @@ def _checked(entry: Entry, found: Held) -> dict[str, Array]:
     for key, x in found.arrays.items():
         if x.dtype != specs[key].dtype:
             raise misfit(entry.name, f"{key!r} is {x.dtype}, not {specs[key].dtype}")
+    if entry.pruned and found.treatment and (was := found.treatment.pruned_as):
+        now = Treatment.of(recipe, entry).pruned_as
+        if now not in ("", was):
+            raise misfit(entry.name, f"it was pruned as {was!r} and is now {now!r}")
     return found.arrays
 
 

@@ -8,34 +8,45 @@ import numpy as np
 
 from talweg.engine import format1, merging
 from talweg.engine.counters import Counters
+from talweg.engine.parameters import Hints
 from talweg.engine.state import ArraySpec
 from talweg.engine.validation import check_version
-from talweg.jax._state import Held, State, Treatment, held, map_arrays
-from talweg.jax._tree import PyTree, in_order
+from talweg.jax import _format1_routing, _rerouting
+from talweg.jax._names import in_order, is_masked, name_of
+from talweg.jax._rerouting import Routing
+from talweg.jax._state import Held, State, held, map_arrays, mirror_of
+from talweg.jax._treatment import Treatment
+from talweg.jax._tree import PyTree
 from talweg.ops import Array, host
-from talweg.rules.base import MatrixRule, Rule
 
 
-def upgrade(restored: PyTree, target: PyTree) -> PyTree:
+def upgrade(
+    restored: PyTree, target: PyTree, *, layouts: Mapping[str, str] | None = None
+) -> PyTree:
     """The state that an earlier talweg saved, in the form of `target`.
 
-    Each parameter's count starts at the run's step. State that does not fit is a ValueError.
+    Each parameter's count starts at the run's step. State that does not fit is a ValueError. If
+    the run was routed otherwise than `target`, it prints the `roles` and `layouts` that restore it.
 
     Args:
         restored: A checkpoint restored without a target, or an unpickled state. It may be the state
             of a chain, or anything else that holds ours.
         target: What `tx.init(params)` gives, or a tree that holds it as `restored` holds the old
             state. The result has its structure and its shardings.
+        layouts: Those that a run of format 1 was given. They are needed only where the error asks
+            for them, because the saved shapes fit either way round.
     """
+    given = None if layouts is None else dict(Hints.of(layouts, None).layouts)
 
     def fill(path: tuple[Any, ...], like: Any) -> Any:
         saved, where = _follow(restored, path), jax.tree_util.keystr(path) or "its root"
         if not isinstance(like, State):
             return _placed(saved, like, where)
         if is_format1(saved):
-            return _from_format1(saved, like)
+            return _from_format1(saved, like, given)
         for key in _child(saved, "format") or ():
             check_version(int(key.split()[-1]), "the optimiser's state")
+            _check_routing(saved, like)
             kept = like._replace(diagnostics=None)  # they may have been off
             kept = jax.tree.map_with_path(lambda rest, x: fill((*path, *rest), x), kept)
             return kept._replace(diagnostics=like.diagnostics)
@@ -49,7 +60,65 @@ def is_format1(state: object) -> bool:
     return isinstance(version, Mapping) and "version 1" in version
 
 
-def _from_format1(saved: Any, like: State) -> State:
+def _check_routing(saved: Any, like: State) -> None:
+    """Raise if state of the present format is that of the same recipe under another routing."""
+    slots, masks = _child(saved, "slots") or {}, _child(saved, "masks")
+    if set(slots) != set(like.slots) or bool(jax.tree.leaves(masks)) != (like.masks is not None):
+        return
+    found, statistics = held(like), _child(saved, "statistics") or {}
+    was, shapes = {}, {}
+    for name, path in _paths(like).items():
+        arrays = {
+            rule: [x for tree in trees.values() for x in jax.tree.leaves(_follow(tree, path))]
+            for rule, trees in slots.items()
+        }
+        mask = jax.tree.leaves(_follow(masks, path))
+        keys = [*(statistics.get(name) or ()), *filter(arrays.get, arrays), ""]
+        was[name] = Routing(Treatment.parse(keys[0]), bool(mask))
+        if was[name].treatment.is_matrix_rule and not was[name].treatment.view:
+            was[name] = found[name].routing  # its key held no array, and some formats drop those
+        sizes = {np.shape(x) for x in sum(arrays.values(), mask)} | {found[name].shape} - {None}
+        if len(sizes) > 1:
+            return
+        if sizes:
+            shapes[name] = sizes.pop()
+    now = {name: found[name].routing for name in was}
+    if moved := [name for name in was if was[name] != now[name]]:
+        unaided = _rerouting.defaults(mirror_of(like), shapes)
+        if len(shapes) < jax.tree.leaves(like.counts)[0].size:
+            unaided = {}  # the shapes that are missing may have decided them
+        if choices := _rerouting.infer(was, now, unaided):
+            raise _rerouting.refusal(moved, _rerouting.advice(choices, unaided))
+
+
+def _check_format1_routing(saved: Any, like: State, layouts: Mapping[str, str] | None) -> None:
+    slots, masks = (
+        {key: x for key, box in (_child(saved, table) or {}).items() for x in jax.tree.leaves(box)}
+        for table in ("slots", "masks")
+    )
+    old, found, names = _format1_routing.Saved.of(slots, masks), held(like), _paths(like)
+    rules = {*like.slots, *(x.routing.treatment.rule for x in found.values())}
+    if not old.rules <= rules or bool(masks) != (like.masks is not None):
+        return  # the recipe has changed
+    shapes = {name: x.shape for name, x in masks.items() if name in names}
+    shapes |= {name: x.shape for name, x in found.items() if x.shape is not None}
+    target = _format1_routing.Target(
+        routings={name: found[name].routing for name in shapes},
+        unaided=_rerouting.defaults(mirror_of(like), shapes),
+        others=names.keys() - shapes.keys(),
+        is_whole=len(shapes) == jax.tree.leaves(like.counts)[0].size,
+    )
+    _format1_routing.check(old, target, layouts)
+
+
+def _paths(state: State) -> dict[str, tuple[Any, ...]]:
+    """Where each parameter lies in the mirrored trees."""
+    pairs = jax.tree.leaves_with_path(mirror_of(state), is_leaf=is_masked)
+    return {name_of(path): path for path, _ in pairs}
+
+
+def _from_format1(saved: Any, like: State, layouts: Mapping[str, str] | None) -> State:
+    _check_format1_routing(saved, like, layouts)
     named = {key: _child(_child(saved, "tally"), key) for key in Counters._fields}
     names = {"format": "format {}", "slots": "{}", "masks": "{} mask", "carries": "{} carry"}
     for table, name in names.items():
@@ -79,7 +148,7 @@ def _from_format1(saved: Any, like: State) -> State:
 
 def _owner(name: str, found: Held) -> format1.Owner:
     """Work back from a parameter's new arrays to the stacks that it had in format 1."""
-    rule, view, twin = found.treatment or Treatment("")
+    rule, view, twin, _ = treatment = found.routing.treatment
     stacks, specs = view.stacks if view else (), {}
     for key, x in found.arrays.items():
         dtype = str(x.dtype)
@@ -91,7 +160,7 @@ def _owner(name: str, found: Held) -> format1.Owner:
         else:
             slot, stack = key.rsplit("_", 1) if len(stacks) > 1 else (key, "0")
             specs[key] = ArraySpec(x.shape, dtype, slot=slot, stack=int(stack))
-    stacked = issubclass(Rule._members.get(rule, Rule), MatrixRule)
+    stacked = treatment.is_matrix_rule
     dtypes = frozenset(spec.dtype for spec in specs.values() if spec.slot)
     return format1.Owner(name, rule, view, (rule, twin, dtypes) if stacked else name, specs)
 
