@@ -6,7 +6,7 @@ import itertools
 import json
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
-from typing import Any, NamedTuple, Self, get_args
+from typing import Any, NamedTuple, Self
 
 import jax
 
@@ -19,6 +19,9 @@ from talweg.jax._treatment import Treatment
 from talweg.layout import Layout, Shape, View
 from talweg.recipe import Recipe
 from talweg.recipe.overrides import Role
+
+# The first that fits is printed. Of those that are not hidden, "head" changes the least else.
+_ROLES: tuple[Role, ...] = ("hidden", "head", "embedding", "vector")
 
 
 class Routing(NamedTuple):
@@ -95,10 +98,7 @@ def is_alike(layout: Layout, axes: str) -> bool:
 def search(plan: Plan, saved: Mapping[str, Routing]) -> dict[str, Choice] | None:
     """What gives each parameter its saved routing under this recipe, or None if nothing does."""
     recipe, parameters = plan.recipe, [entry.parameter for entry in plan.entries]
-    routes = {
-        role: find_routes(recipe, [replace(p, role=role) for p in parameters])
-        for role in ("head", *get_args(Role))
-    }
+    routes = {x: find_routes(recipe, [replace(p, role=x) for p in parameters]) for x in _ROLES}
 
     def candidates(index: int, now: Entry) -> Iterator[Entry]:
         yield now

@@ -17,6 +17,7 @@ from talweg.jax._rerouting import Routing
 from talweg.jax._state import Held, State, held, map_arrays, mirror_of
 from talweg.jax._treatment import Treatment
 from talweg.jax._tree import PyTree
+from talweg.layout import Shape
 from talweg.ops import Array, host
 
 
@@ -66,7 +67,8 @@ def _check_routing(saved: Any, like: State) -> None:
     if set(slots) != set(like.slots) or bool(jax.tree.leaves(masks)) != (like.masks is not None):
         return
     found, statistics = held(like), _child(saved, "statistics") or {}
-    was, shapes = {}, {}
+    was: dict[str, Routing] = {}
+    shapes: dict[str, Shape] = {}
     for name, path in _paths(like).items():
         arrays = {
             rule: [x for tree in trees.values() for x in jax.tree.leaves(_follow(tree, path))]
@@ -77,11 +79,10 @@ def _check_routing(saved: Any, like: State) -> None:
         was[name] = Routing(Treatment.parse(keys[0]), bool(mask))
         if was[name].treatment.is_matrix_rule and not was[name].treatment.view:
             was[name] = found[name].routing  # its key held no array, and some formats drop those
-        sizes = {np.shape(x) for x in sum(arrays.values(), mask)} | {found[name].shape} - {None}
-        if len(sizes) > 1:
-            return
-        if sizes:
-            shapes[name] = sizes.pop()
+        sizes = [found[name].shape, *map(np.shape, sum(arrays.values(), mask))]
+        for shape in (x for x in sizes if x is not None):
+            if shapes.setdefault(name, shape) != shape:
+                return
     now = {name: found[name].routing for name in was}
     if moved := [name for name in was if was[name] != now[name]]:
         unaided = _rerouting.defaults(mirror_of(like), shapes)
