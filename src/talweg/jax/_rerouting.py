@@ -73,11 +73,17 @@ def advice(choices: Mapping[str, Choice], unaided: Mapping[str, Parameter]) -> s
     roles, layouts = {}, {}
     for name, (role, axes) in choices.items():
         default = unaided.get(name)
-        if axes and not (default and is_alike(default.layout, axes)):
-            layouts[glob.escape(name)] = axes
-        # A layout alone would make a hidden weight of a vector.
-        if role and (not default or role != default.role or (axes and role == "vector")):
+        if (
+            default
+            and role in (None, default.role)
+            and (not axes or is_alike(default.layout, axes))
+        ):
+            continue
+        # Each can change the other: a layout alone makes a hidden weight of a vector.
+        if role and not (default and role == default.role == "hidden"):
             roles[glob.escape(name)] = role
+        if axes:
+            layouts[glob.escape(name)] = axes
     roles_, layouts_ = (json.dumps(table, ensure_ascii=False) for table in (roles, layouts))
     return (
         "If the recipe is unchanged, the run goes on as it was with an optimiser that has "
