@@ -2,19 +2,13 @@
 
 import copy
 import math
-import runpy
 import shutil
-from pathlib import Path
 
 import pytest
 import torch
-from trainer_helpers import TOKENS, logged, tiny_gpt2
+from trainer_helpers import TOKENS, example, logged, tiny_gpt2
 
 import talweg as tw
-
-
-def example(name, function):
-    return runpy.run_path(Path(__file__).parents[1] / f"examples/{name}.py")[function]
 
 
 def assert_same_weights(a, b):

@@ -1,8 +1,15 @@
 """A tiny GPT-2 and its data, for the tests of other libraries' trainers."""
 
+import runpy
+from pathlib import Path
+
 import torch
 
 TOKENS = (torch.arange(24)[:, None] + torch.arange(8)) % 24
+
+
+def example(name, function):
+    return runpy.run_path(Path(__file__).parents[1] / f"examples/{name}.py")[function]
 
 
 def tiny_gpt2(dropout=0.1, n_layer=2):
