@@ -213,6 +213,59 @@ def check_the_pruner_and_the_schedule_serve_another_optimiser_and_resume(folder)
     assert [x.nnz for x in tw.keras.to_sparse(pruner).values()] == [18, 18]
 
 
+def check_the_model_gives_the_routing_and_an_old_run_keeps_its_own(folder):
+    def compiled():
+        options = {"jit_compile": False, "use_ema": True}
+        return km.misread(lambda x: tw.keras.Optimizer(km.MISREAD_RECIPE, model=x, **options))
+
+    model, old = compiled(), compiled()
+    km.fit(model, [(np.ones((2, 4, 4)), np.ones((2, 3, 2)))])
+    model.save(folder / "model.keras")
+    rows = keras.saving.load_model(folder / "model.keras").optimizer.explain()
+    found = [f"{row.role} {row.layout}" for row in rows if len(row.shape) == 3]
+    assert found == ["hidden koi", "hidden kio", "head kio"]
+    old.optimizer.build(old.trainable_variables)
+    with pytest.warns(UserWarning, match="routing that it was saved with"):
+        old.load_weights(FIXTURES / "keras_format1" / "misread.keras")
+    km.nudge(old, steps=3)
+    later = np.load(FIXTURES / "keras_format1" / "misread_later.npz").values()
+    for weight, wanted in zip(old.get_weights(), later, strict=True):
+        np.testing.assert_allclose(weight, wanted, atol=1e-4)
+
+
+def pruned_both_ways(prune):
+    """A model with what prunes it, and the callbacks to fit it with."""
+    own = km.model(FEW, tw.keras.Optimizer(tw.Recipe(tw.SGD(lr=0.5), prune=prune)))
+    pruner = tw.keras.Pruner(prune)
+    return [(own, own.optimizer, []), (km.model(FEW, keras.optimizers.SGD(0.5)), pruner, [pruner])]
+
+
+def check_sparsity_is_that_of_the_weights_after_others_are_put_in_their_place(folder):
+    other = km.model(FEW).get_weights()
+    other[0][:1], other[2][:2] = 0, 0
+    for model, source, callbacks in pruned_both_ways(tw.Prune(0.5, include="*kernel")):
+        km.fit(model, km.batches(1, FEW), callbacks=callbacks)
+        model.set_weights(other)
+        shares = pytest.approx([1 / 6, 2 / 6])
+        assert list(source.stats()["sparsity_by_tensor"].values()) == shares
+        assert callbacks or [row.sparsity for row in source.explain().rows[::2]] == shares
+        exported = tw.keras.to_sparse(source).values()
+        km.assert_identical([x.toarray() for x in exported], other[::2])
+        assert [x.nnz for x in exported] == [30, 24]
+
+
+def check_a_sparse_model_keeps_its_zeros_and_a_blank_layer_learns(folder):
+    """The weights are so small that the first update would outweigh them."""
+    start = [x * 1e-4 for x in km.model(FEW).get_weights()]
+    start[0][::2], start[2][:] = 0, 0
+    for model, _, callbacks in pruned_both_ways(tw.Prune(0.5, include="*kernel")):
+        model.set_weights(start)
+        km.fit(model, km.batches(2, FEW), callbacks=callbacks)
+        sparse, _, blank, _ = model.get_weights()
+        np.testing.assert_array_equal(sparse == 0, start[0] == 0)
+        assert np.count_nonzero(blank) == 18
+
+
 def check_the_train_step_weighs_unequal_micro_batches(folder):
     data, recipe = km.batches(3, FEW, size=11), km.recipe(FEW, prune=None)
     model = km.model(FEW)

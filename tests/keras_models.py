@@ -57,6 +57,27 @@ def stack(recipe, frozen=(), scaled=False, **options):
     return made
 
 
+def misread(optimizer=None):
+    """A model whose names hid three things from release 0.1.0: slopes, an axis order and a head."""
+    layers = [
+        keras.layers.Conv1DTranspose(3, 2, name="up"),
+        keras.layers.PReLU(name="p_re_lu"),
+        keras.layers.Conv1D(4, 3, name="mix"),
+        keras.layers.Conv1D(2, 1, name="paint"),
+    ]
+    made, rng = (
+        keras.Sequential([keras.Input((4, 4)), *layers], name="net"),
+        np.random.default_rng(0),
+    )
+    made.set_weights([_draw(rng, x.shape) for x in made.weights])
+    if optimizer is not None:
+        made.compile(optimizer(made), "mse", run_eagerly=True)
+    return made
+
+
+MISREAD_RECIPE = tw.Recipe(tw.Muon(), prune=tw.Prune(0.5))
+
+
 def nudge(trained, steps=2):
     """Steps on the trainable weights, with gradients that depend on each weight alone."""
     variables = trained.trainable_variables

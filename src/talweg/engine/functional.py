@@ -105,6 +105,7 @@ def step(
         norm = global_norm(xp, [grads[i] for i in present])
     verdict = phases.judge(xp, recipe, norm, clip=clipped_norm is None)
     now = _Step(xp, plan, grads, params, state, scale, verdict, share, merged, least_batch)
+    now.inherit_zeros()
     for sharers in plan.run_sharers:
         now.advance_run(sharers)
     now.update([i for i in present if plan.entries[i].stacks])
@@ -124,6 +125,13 @@ def choose_masks(xp: Ops, plan: Plan, step: Array, weights: dict[int, Array]) ->
     return pruning.choose(xp, plan.recipe.prune, step, stored, [p.layout for p in parameters])
 
 
+def inherited_masks(xp: Ops, plan: Plan, weights: dict[int, Array]) -> list[Array]:
+    """The masks with which the pruned entries start, given their weights by index."""
+    assert plan.recipe.prune is not None
+    layouts = [plan.entries[index].parameter.layout for index in weights]
+    return pruning.inherit(xp, plan.recipe.prune, list(weights.values()), layouts)
+
+
 class _Update(NamedTuple):
     """What their rules make of some parameters: a delta and new slots for each, by index."""
 
@@ -134,7 +142,7 @@ class _Update(NamedTuple):
 
 @dataclass
 class _Step:
-    """One step under way: `advance_run`, `update`, `prune`, and take `counters` and `counts`."""
+    """One step under way. `step` calls its phases in their order."""
 
     xp: Ops
     plan: Plan
@@ -177,6 +185,19 @@ class _Step:
 
     def slots(self, index: int) -> State:
         return {key: x for key, x in self.arrays[index].items() if key not in ("mask", "carry")}
+
+    def inherit_zeros(self) -> None:
+        """Before the first update, mask the weights that came in as zeros."""
+        prune, weights = self.plan.recipe.prune, {i: self.params[i] for i, _ in self.plan.pruned()}
+        if prune and weights and pruning.inherits(prune):
+            inherit = functools.partial(inherited_masks, self.xp, self.plan, weights)
+            self.renew_masks(self.step == 0, inherit)
+
+    def renew_masks(self, due: Array, choose: Callable[[], list[Array]]) -> None:
+        tables = [self.arrays[i] for i, _ in self.plan.pruned()]
+        masks = self.xp.cond(self.ok & due, choose, lambda: [table["mask"] for table in tables])
+        for table, mask in zip(tables, masks, strict=True):
+            table["mask"] = mask
 
     def advance_run(self, sharers: Sequence[int]) -> None:
         """Advance the slots of the run that these entries share."""
@@ -325,11 +346,10 @@ class _Step:
             moved = {i: self.param(i) + self.delta(i) for i in pruned}
             return choose_masks(xp, self.plan, self.step, moved)
 
-        old = [self.arrays[i]["mask"] for i in pruned]
-        due = self.ok & pruning.due(xp, prune, self.step)
-        for i, mask in zip(pruned, xp.cond(due, choose, lambda: old), strict=True):
-            self.arrays[i]["mask"] = mask
-            self.deltas[i] = xp.where(mask | ~self.ok, self.delta(i), -self.param(i))
+        self.renew_masks(pruning.due(xp, prune, self.step), choose)
+        for i in pruned:
+            stays = self.arrays[i]["mask"] | ~self.ok
+            self.deltas[i] = xp.where(stays, self.delta(i), -self.param(i))
 
     def counters(self, norm: Array) -> Counters:
         xp, before = self.xp, self.state.counters

@@ -21,7 +21,7 @@ from talweg.keras._state import HEAD, flatten
 from talweg.recipe import Recipe
 
 
-class Unmatched(Exception):
+class Unmatched(ValueError):
     """The state is of this recipe, but for other variables."""
 
 
@@ -54,17 +54,6 @@ def locate(
         lacking = [p.name for p, place in zip(parameters, places, strict=True) if place is None]
         raise Unmatched(f"the file has no state for {listed(lacking)}")
     return [place for place in places if place is not None]
-
-
-def with_saved_roles(
-    saved: Saved, parameters: Sequence[Parameter], places: Sequence[int]
-) -> list[Parameter]:
-    """The last layer that is trained counts as the head, so freezing would move that role."""
-    roles = (saved.parameters[place]["role"] for place in places)
-    return [
-        replace(parameter, role=role) if {parameter.role, role} == {"head", "hidden"} else parameter
-        for parameter, role in zip(parameters, roles, strict=True)
-    ]
 
 
 def arrays_for(saved: Saved, plan: Plan, places: Sequence[int]) -> list[np.ndarray]:

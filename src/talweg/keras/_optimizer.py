@@ -16,7 +16,9 @@ from talweg.keras._arguments import OPTIONS, check_arguments
 from talweg.keras._backends import backend
 from talweg.keras._executor import Jit
 from talweg.keras._parameters import Variable, check_shape
+from talweg.keras._sparsity import count_kept, sparsity_stats
 from talweg.keras._stateful import StatefulOptimizer
+from talweg.keras._survey import Survey
 from talweg.ops import Array, host
 from talweg.recipe.recipe import FORMAT_VERSION, Recipe, as_recipe
 from talweg.rules import Rule
@@ -34,6 +36,8 @@ class Optimizer(StatefulOptimizer):
 
     Args:
         recipe: Its name patterns are matched against the variables' paths.
+        model: The model to train, built or not. With it, layers are known by their classes and
+            heads by its outputs; without it, both go by their names. It is not kept or saved.
         layouts: The axes of the weights that are not (..., in, out), by pattern: {"*/w": "oi"}.
         roles: Likewise, what a matrix is: "hidden", "embedding", "head" or "vector".
         jit_compile: Whether the step is compiled by itself, even if the model is not. On
@@ -46,6 +50,7 @@ class Optimizer(StatefulOptimizer):
         self,
         recipe: Recipe | Rule,
         *,
+        model: keras.Layer | None = None,
         layouts: Mapping[str, str] | None = None,
         roles: Mapping[str, str] | None = None,
         jit_compile: Jit = "auto",
@@ -54,7 +59,7 @@ class Optimizer(StatefulOptimizer):
         recipe = as_recipe(recipe)
         check_arguments(recipe, jit_compile, options)
         _hooks.check_methods(Optimizer)
-        super().__init__(recipe, Hints.of(layouts, roles), jit_compile, options)
+        super().__init__(recipe, Survey(Hints.of(layouts, roles), model), jit_compile, options)
         self._reduced: _Reduced | None = None
         self._filled: frozenset[Any] = frozenset()
 
@@ -63,8 +68,7 @@ class Optimizer(StatefulOptimizer):
     def stats(self) -> dict[str, Any]:
         """`step`, `lr`, `grad_norm`, `skipped` and `root_failures`, and the sparsity if pruned."""
         if self._executor is not None:
-            executor = self._settled()
-            return executor.read()[1].stats(backend.xp, executor.plan)
+            return self._settled().counters().stats() | sparsity_stats(self._pruned())
         if self._pending is not None:
             return self._pending.saved.counters().stats()
         return Counters(lr=self.recipe.rate(host, self.recipe.rule, 0)).stats()
@@ -73,7 +77,7 @@ class Optimizer(StatefulOptimizer):
         """A printable table of how each variable is trained."""
         executor = self._settled()
         plan, (params, state) = executor.plan, executor.read()
-        accelerated, kept = map(backend.xp.on_accelerator, params), state.kept(backend.xp, plan)
+        accelerated, kept = map(backend.xp.on_accelerator, params), count_kept(self._pruned())
         step, counts, scale = map(
             keras.ops.convert_to_numpy, (state.counters.step, state.counts, executor.scale())
         )
@@ -81,13 +85,10 @@ class Optimizer(StatefulOptimizer):
         moment = report.Moment(plan.recipe, int(step), counts.tolist(), rules, float(scale))
         return report.explain(plan.entries, executor.paths(), accelerated, kept, moment)
 
-    def _pruned(self) -> dict[str, tuple[Variable, np.ndarray]]:
-        """Each pruned variable and its mask, by name."""
-        executor, as_numpy = self._settled(), keras.ops.convert_to_numpy
-        return {
-            entry.name: (executor.params[i], as_numpy(executor.state.arrays[i]["mask"]))
-            for i, entry in executor.plan.pruned()
-        }
+    def _pruned(self) -> dict[str, Array]:
+        """The present value of each pruned variable, by name."""
+        executor = self._settled()
+        return {x.name: executor.value(executor.params[i]) for i, x in executor.plan.pruned()}
 
     @property
     def learning_rate(self) -> Variable:
@@ -197,17 +198,22 @@ class Optimizer(StatefulOptimizer):
     # The configuration
 
     def get_config(self) -> dict[str, Any]:
+        hints, matrices = self._survey.hints, self._survey.records()
         return {
             "recipe": {"version": FORMAT_VERSION, **self.recipe.to_dict()},
-            "layouts": dict(self._hints.layouts),
-            "roles": dict(self._hints.roles),
+            "layouts": dict(hints.layouts),
+            "roles": dict(hints.roles),
+            **({} if matrices is None else {"matrices": [dict(x) for x in matrices]}),
             "jit_compile": self._jit,
             **{key: getattr(self, key) for key in OPTIONS},
         }
 
     @classmethod
     def from_config(cls, config: Mapping[str, Any], custom_objects: Any = None) -> Self:
-        optimizer = cls(**{**config, "recipe": Recipe.from_dict(config["recipe"])})
+        arguments = {**config, "recipe": Recipe.from_dict(config["recipe"])}
+        matrices = arguments.pop("matrices", None)
+        optimizer = cls(**arguments)
+        optimizer._survey.remembered = matrices
         optimizer._deserialised = True
         return optimizer
 

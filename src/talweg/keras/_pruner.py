@@ -1,6 +1,7 @@
 """Pruning for people who keep their own optimiser."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import keras
@@ -8,12 +9,15 @@ import numpy as np
 
 from talweg._config import convert
 from talweg.engine.parameters import Hints, Parameter
-from talweg.engine.report import sparsity_stats
-from talweg.engine.routing import select_pruned
+from talweg.engine.plan import Plan
 from talweg.keras._backends import backend
-from talweg.keras._parameters import Variable, describe_all, is_trained
+from talweg.keras._parameters import Variable, is_trained
+from talweg.keras._sparsity import sparsity_stats
+from talweg.keras._survey import Survey
+from talweg.layout import Layout
 from talweg.ops import Array, host
 from talweg.pruning import Prune, masks
+from talweg.recipe.recipe import pruning_alone
 
 
 class _Target(NamedTuple):
@@ -27,7 +31,7 @@ class Pruner(keras.callbacks.Callback):
 
     It has no state to save. Its step is the optimiser's `iterations`, and a new Pruner finds the
     masks again in the weights' zeros, so a run resumes in mid-ramp. List it before any callback
-    that saves the model.
+    that saves the model. It knows the layers as `Optimizer(recipe, model=model)` does.
 
     Args:
         layouts, roles: As for `Optimizer`.
@@ -48,10 +52,7 @@ class Pruner(keras.callbacks.Callback):
 
     def stats(self) -> dict[str, Any]:
         """`step`, `sparsity` and `sparsity_by_tensor`."""
-        found = {name: mask for name, (_, mask) in self._pruned().items()}
-        kept = {name: int(mask.sum()) for name, mask in found.items()}
-        sizes = {name: mask.size for name, mask in found.items()}
-        return {"step": self._step} | sparsity_stats(kept, sizes)
+        return {"step": self._step} | sparsity_stats(self._pruned())
 
     def on_train_begin(self, logs: Any = None) -> None:
         self._targets, self._step = [], 0
@@ -73,35 +74,38 @@ class Pruner(keras.callbacks.Callback):
     def _catch_up(self) -> None:
         """Hold the zeros, and make the last choice of masks that has fallen due."""
         model = self.model  # on JAX, this is what hands the variables their values
-        self._targets = self._targets or self._find_targets(model)
+        if not self._targets:
+            self._targets = self._find_targets(model)
+            if masks.inherits(self.prune):
+                self._renew(partial(masks.inherit, host, self.prune))
         steps = np.arange(self._step, int(keras.ops.convert_to_numpy(model.optimizer.iterations)))
         self._step += len(steps)
         self._apply_masks()
         due = steps[masks.due(host, self.prune, steps)]
         if len(due):
-            self._choose(int(due[-1]))
+            self._renew(partial(masks.choose, host, self.prune, int(due[-1])))
             self._apply_masks()
 
     def _find_targets(self, model: Any) -> list[_Target]:
         variables = [v for v in model.trainable_variables if is_trained(v)]
-        parameters = describe_all(variables, self._hints)
-        rows = zip(parameters, variables, select_pruned(self.prune, parameters), strict=True)
-        return [_Target(p, v, keras.ops.ones(p.shape, "bool")) for p, v, pruned in rows if pruned]
+        plan = Plan.make(pruning_alone(self.prune), Survey(self._hints, model).describe(variables))
+        found = ((entry.parameter, variables[index]) for index, entry in plan.pruned())
+        return [_Target(p, variable, keras.ops.ones(p.shape, "bool")) for p, variable in found]
 
-    def _choose(self, step: int) -> None:
+    def _renew(self, choose: Callable[[Sequence[Array], Sequence[Layout]], list[Array]]) -> None:
         weights = [keras.ops.convert_to_numpy(target.variable) for target in self._targets]
         layouts = [target.parameter.layout for target in self._targets]
-        chosen = masks.choose(host, self.prune, step, weights, layouts)
         self._targets = [
             target._replace(mask=keras.ops.convert_to_tensor(np.ascontiguousarray(mask)))
-            for target, mask in zip(self._targets, chosen, strict=True)
+            for target, mask in zip(self._targets, choose(weights, layouts), strict=True)
         ]
 
     def _apply_masks(self) -> None:
         for _, variable, mask in self._targets:
             variable.assign(backend.xp.where(mask, variable.value, 0.0))
 
-    def _pruned(self) -> dict[str, tuple[Variable, np.ndarray]]:
-        """Each pruned variable and its mask, by name."""
-        as_numpy = keras.ops.convert_to_numpy
-        return {t.parameter.name: (t.variable, as_numpy(t.mask)) for t in self._targets}
+    def _pruned(self) -> dict[str, Array]:
+        """The present value of each pruned variable, by name."""
+        if self.model is None:  # on JAX, reading this hands the variables their values
+            return {}
+        return {target.parameter.name: target.variable.value for target in self._targets}

@@ -20,7 +20,7 @@ def stats(source: Any) -> dict[str, Any]:
 
 
 def to_sparse(source: Any, *, format: Format = "scipy") -> dict[str, Any]:
-    """The pruned weights of a model, an optimiser or a `Pruner`, by name.
+    """The pruned weights of a model, an optimiser or a `Pruner`, as they are now, by name.
 
     "scipy" gives CSR arrays in float32 or wider, with all but a kernel's last axis as the rows.
     "tensorflow" gives a `tf.SparseTensor` in the weight's own shape and type.
@@ -29,21 +29,20 @@ def to_sparse(source: Any, *, format: Format = "scipy") -> dict[str, Any]:
     pruned = (source if isinstance(source, Pruner) else find_optimizer(source))._pruned()
     if not pruned:
         raise ValueError("nothing is pruned: there is no Prune in the recipe, or no step was taken")
-    as_numpy = keras.ops.convert_to_numpy
-    return {name: export(as_numpy(variable), mask) for name, (variable, mask) in pruned.items()}
+    return {name: export(keras.ops.convert_to_numpy(x)) for name, x in pruned.items()}
 
 
-def _csr(weight: np.ndarray, mask: np.ndarray) -> Any:
+def _csr(weight: np.ndarray) -> Any:
     with needs("keras"):
         from scipy import sparse
 
-    matrix = mask.reshape(-1, mask.shape[-1] if mask.ndim else 1)
-    values = weight[mask].astype(work_dtype(str(weight.dtype)))
-    return sparse.csr_array((values, np.nonzero(matrix)), shape=matrix.shape)
+    matrix = weight.reshape(-1, weight.shape[-1] if weight.ndim else 1)
+    return sparse.csr_array(matrix.astype(work_dtype(str(weight.dtype))))
 
 
-def _sparse_tensor(weight: np.ndarray, mask: np.ndarray) -> Any:
+def _sparse_tensor(weight: np.ndarray) -> Any:
     with needs("keras"):
         import tensorflow as tf
 
-    return tf.SparseTensor(np.argwhere(mask), weight[mask], mask.shape)
+    kept = weight != 0
+    return tf.SparseTensor(np.argwhere(kept), weight[kept], weight.shape)

@@ -95,11 +95,12 @@ class Saved:
         """They have the same place in both formats."""
         return unflatten([], [], self.arrays[HEAD:]).counters
 
-    def described(self) -> list[Parameter]:
-        """The parameters as they were when the state was saved."""
+    def described(self, places: Sequence[int] | None = None) -> list[Parameter]:
+        """The parameters, or those at these places, as they were when the state was saved."""
+        records = self.parameters if places is None else [self.parameters[i] for i in places]
         return [
             Parameter((p["name"],), Layout(tuple(p["shape"]), p["layout"]), p["dtype"], p["role"])
-            for p in self.parameters
+            for p in records
         ]
 
     def rule(self, place: int) -> str:

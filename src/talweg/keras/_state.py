@@ -57,10 +57,13 @@ def first_value(xp: Ops, spec: ArraySpec, param: Variable, view: View | None) ->
     return spec.initial(xp, keras.ops.convert_to_tensor(param) if copied else None, view)
 
 
+def is_format1(arrays: Sequence[np.ndarray]) -> bool:
+    """Whether a list of all the variables' values has a version number where the counts are."""
+    return len(arrays) > HEAD and not arrays[HEAD].ndim
+
+
 def upgraded(plan: Plan, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
-    """The values of all the variables, from a list that may be in the order of format 1."""
-    if len(arrays) <= HEAD or arrays[HEAD].ndim:  # format 1 has its version where the counts are
-        return list(arrays)
+    """The values of all the variables, from a list in the order of format 1."""
     keys = format1.keys(plan)
     state = format1.upgrade(plan, dict(zip(keys, arrays[HEAD:], strict=False)))
     return [*arrays[:HEAD], *flatten(plan, state), *arrays[HEAD + len(keys) :]]

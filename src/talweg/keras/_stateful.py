@@ -9,16 +9,18 @@ import keras
 import numpy as np
 
 from talweg.engine import memory
-from talweg.engine.parameters import Hints, Parameter
+from talweg.engine.parameters import Parameter
 from talweg.engine.plan import Plan
 from talweg.engine.state import ArraySpec, run_state
-from talweg.keras import _hooks, _loading, _state
+from talweg.keras import _hooks, _loading, _names, _state
 from talweg.keras._arguments import STATEFUL_OPTIONS
 from talweg.keras._backends import backend
 from talweg.keras._executor import Executor, Jit
-from talweg.keras._parameters import Variable, check_shape, describe_all, is_trained
+from talweg.keras._parameters import Variable, check_shape, is_trained
+from talweg.keras._rerouting import NewRun, differing
 from talweg.keras._saving import Saved, record
 from talweg.keras._state import HEAD
+from talweg.keras._survey import Survey
 from talweg.ops import Array
 from talweg.recipe.recipe import Recipe
 from talweg.schedules import Schedule
@@ -35,12 +37,13 @@ class StatefulOptimizer(keras.optimizers.Optimizer):
     """The part of `Optimizer` that owns the state, and the executor that steps it."""
 
     def __init__(
-        self, recipe: Recipe, hints: Hints, jit_compile: Jit, options: dict[str, Any]
+        self, recipe: Recipe, survey: Survey, jit_compile: Jit, options: dict[str, Any]
     ) -> None:
         # Keras would keep the rate in floatx, which may be float16. A callable stops it.
         super().__init__(learning_rate=float, **options)
         self.recipe = recipe
-        self._hints = hints
+        self._survey = survey
+        self._new_run = NewRun(recipe, survey.hints, ())
         self._jit = jit_compile
         self._executor: Executor | None = None
         self._pending: _Pending | None = None
@@ -66,7 +69,8 @@ class StatefulOptimizer(keras.optimizers.Optimizer):
             return
         variables = list(variables)
         trained = list({self._var_key(v): v for v in variables if is_trained(v)}.values())
-        parameters = describe_all(trained, self._hints)
+        parameters = self._survey.describe(trained, self._var_key)
+        self._new_run = NewRun(self.recipe, self._survey.hints, parameters)
         with backend.building(self, variables):
             if self._pending is not None:
                 self._build_on(self._pending, parameters, trained, variables)
@@ -86,10 +90,10 @@ class StatefulOptimizer(keras.optimizers.Optimizer):
         saved = pending.saved
         try:
             places = _loading.locate(saved, parameters, params if pending.with_weights else None)
-            resumed = _loading.with_saved_roles(saved, parameters, places)
+            resumed = self._new_run.routed_like(saved.described(places))
             plan = _loading.resumed_plan(self.recipe, resumed)
             arrays = _loading.arrays_for(saved, plan, places)
-        except (_loading.Unmatched, ValueError) as reason:
+        except ValueError as reason:
             self._allocate(_loading.resumed_plan(self.recipe, parameters), params, variables)
             rate = keras.ops.convert_to_numpy(self._learning_rate)
             set_since = not np.isclose(rate, saved.arrays[1], atol=0)
@@ -97,6 +101,7 @@ class StatefulOptimizer(keras.optimizers.Optimizer):
         else:
             self._allocate(plan, params, variables)
             self._restore(self.variables[HEAD:], arrays)
+            self._new_run.warn_if_unlike(plan, len(places) < len(saved.parameters))
 
     def _allocate(self, plan: Plan, params: list[Variable], variables: list[Variable]) -> None:
         """Make the variables of the state, in place of any that there are."""
@@ -185,21 +190,37 @@ class StatefulOptimizer(keras.optimizers.Optimizer):
             self._start_afresh(reason, keep_rate=False)
 
     def _resume(self, saved: Saved, with_weights: bool) -> None:
-        plan, params = self._built().plan, list(self._built().params)
-        parameters = [entry.parameter for entry in plan.entries]
-        places = _loading.locate(saved, parameters, params if with_weights else None)
-        resumed = _loading.with_saved_roles(saved, parameters, places)
-        wanted = plan if resumed == parameters else _loading.resumed_plan(self.recipe, resumed)
-        pairs = zip(plan.entries, wanted.entries, strict=True)
-        rerouted = any((a.route, a.pruned) != (b.route, b.pruned) for a, b in pairs)
-        if rerouted and self._applied:  # a compiled step holds on to the variables that it knows
-            raise _loading.Unmatched("another layer was the head when the file was saved")
-        arrays = _loading.arrays_for(saved, wanted, places)
-        if rerouted:
-            variables = list(_hooks.attribute(self, "_trainable_variables"))
-            with backend.building(self, variables):
-                self._allocate(wanted, params, variables)
+        new_run, params = self._new_run, self._built().params
+        places = _loading.locate(saved, new_run.parameters, params if with_weights else None)
+        plan = new_run.plan(new_run.routed_like(saved.described(places)))
+        self._check_reroutable(plan)
+        arrays = _loading.arrays_for(saved, plan, places)
+        self._reroute(plan)
         self._restore(self.variables, [*saved.arrays[:HEAD], *arrays])
+        new_run.warn_if_unlike(plan, len(places) < len(saved.parameters))
+
+    def _check_reroutable(self, plan: Plan) -> None:
+        """A compiled step holds on to the plan and the variables that it was traced with."""
+        changed = differing(self._built().plan, plan)
+        if changed and self._applied:
+            raise _loading.Unmatched(
+                f"{plan.entries[changed[0]].name} was routed otherwise when the state was saved. "
+                "To go on with that run, load it before the optimiser's first step"
+            )
+
+    def _reroute(self, plan: Plan) -> None:
+        executor = self._built()
+        if not differing(executor.plan, plan):
+            executor.plan = plan  # its roles and layouts are the ones to save
+            return
+        variables = list(_hooks.attribute(self, "_trainable_variables"))
+        with backend.building(self, variables):
+            self._allocate(plan, list(executor.params), variables)
+
+    def _format1_plan(self) -> Plan:
+        """For the state that came without a manifest, and so does not say how it was routed."""
+        new_run = self._new_run
+        return new_run.plan(new_run.routed_like(_names.as_in_format1(new_run.parameters)))
 
     def _start_afresh(self, reason: Exception, keep_rate: bool) -> None:
         warnings.warn(f"{self.name} starts afresh: {reason}", stacklevel=3)
@@ -212,8 +233,17 @@ class StatefulOptimizer(keras.optimizers.Optimizer):
 
     def set_weights(self, weights: Sequence[np.ndarray]) -> None:
         """Take one array for each variable, or none of them."""
-        plan, arrays = self._built().plan, [keras.ops.convert_to_numpy(x) for x in weights]
-        self._restore(self.variables, _state.upgraded(plan, arrays))
+        self._built()
+        arrays = [keras.ops.convert_to_numpy(x) for x in weights]
+        if not _state.is_format1(arrays):
+            self._restore(self.variables, arrays)
+            return
+        plan = self._format1_plan()
+        arrays = _state.upgraded(plan, arrays)
+        self._check_reroutable(plan)
+        self._reroute(plan)
+        self._restore(self.variables, arrays)
+        self._new_run.warn_if_unlike(plan)
 
     def _restore(self, variables: Sequence[Variable], arrays: Sequence[Array]) -> None:
         if len(variables) != len(arrays):

@@ -4,13 +4,14 @@ from collections.abc import Sequence
 from functools import partial
 
 from talweg.layout import Layout
-from talweg.ops import Array, Ops, work_dtype
+from talweg.ops import Array, Ops, host, work_dtype
 from talweg.pruning import blocks, patterns
 from talweg.pruning.selection import largest, magnitude_keys
 from talweg.pruning.settings import Prune
 from talweg.pruning.timing import due, kept
+from talweg.schedules.base import evaluate
 
-__all__ = ["check", "choose", "due"]
+__all__ = ["check", "choose", "due", "inherit", "inherits"]
 
 _SLAB = 1 << 20  # about how many weights of one tensor the host works on at a time
 
@@ -44,6 +45,28 @@ def choose(
                 parts = [next(ranked) for _ in cut[i]]
                 masks[i] = xp.concat(parts, layouts[i].order[0]) if parts[1:] else parts[0]
     return [masks[i] for i in range(len(weights))]
+
+
+def inherits(prune: Prune) -> bool:
+    """Whether any sparsity is asked for at step 0, and so whether `inherit` can prune anything."""
+    return bool(evaluate(host, prune.sparsity, 0))
+
+
+def inherit(
+    xp: Ops, prune: Prune, weights: Sequence[Array], layouts: Sequence[Layout]
+) -> list[Array]:
+    """The masks with which a run starts, so that a model that comes in sparse keeps its zeros.
+
+    They prune only weights that are zero already, up to the sparsity of step 0. A tensor that is
+    all zeros has merely been initialised so, and stays free to learn.
+    """
+
+    def unless_blank(x: Array) -> Array:
+        return xp.cond(xp.all(x == 0), lambda: x + 1, lambda: x)
+
+    weights = list(map(unless_blank, weights))
+    chosen = choose(xp, prune, 0, weights, layouts)
+    return [mask | (x != 0) for mask, x in zip(chosen, weights, strict=True)]
 
 
 def _slabs(xp: Ops, prune: Prune, weight: Array, layout: Layout) -> list[tuple[Array, Layout]]:

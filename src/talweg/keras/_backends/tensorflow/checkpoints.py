@@ -48,7 +48,7 @@ class _Reader(_Trackable):
         # Keras' own variables have other names too, by which they may have been restored already.
         theirs = variables[HEAD + len(flatten(executor.plan, executor.state)) :]
         arrays = dict(enumerate([*variables[:HEAD], np.array(1)]))
-        arrays |= enumerate(theirs, HEAD + len(format1.keys(executor.plan)))
+        arrays |= enumerate(theirs, HEAD + len(format1.keys(optimizer._format1_plan())))
         for name in list(aside):
             position = aside.pop(name)[-1]
             position.checkpoint.matched_proto_ids.add(position.proto_id)

@@ -47,10 +47,12 @@ class Executor(_executor.PureExecutor):
         lazy = self.plan.recipe.lazy and any(map(slices.is_sparse, grads.values()))
         if not lazy:  # outside XLA, which would compile anew for each number of rows
             grads = {i: slices.dense(x, self.params[i].shape) for i, x in grads.items()}
-        before = self.counters()
+        before, prune = self.counters(), self.plan.recipe.prune
+        if prune and masks.inherits(prune):
+            xp.cond(before.step == 0, self._compiled_inherit, lambda: None)
         (self._sparse_update if lazy else self._dense_update)(grads, clipped_norm, absent)
         after = self.counters()
-        if prune := self.plan.recipe.prune:
+        if prune:
             due = (after.step > before.step) & masks.due(xp, prune, before.step)
             xp.cond(due, lambda: self._compiled_prune(before.step), lambda: None)
         if self.may_warn and not maybe_in_xla():
@@ -81,6 +83,10 @@ class Executor(_executor.PureExecutor):
     def _compiled_prune(self) -> Callable[[Array], None]:
         return self._compile(self._prune, self._xla)
 
+    @functools.cached_property
+    def _compiled_inherit(self) -> Callable[[], None]:
+        return self._compile(self._inherit, xla=False)  # it runs once
+
     def _compile(self, function: Callable[..., None], xla: bool) -> Callable[..., None]:
         if not self.jit:
             return function
@@ -110,8 +116,18 @@ class Executor(_executor.PureExecutor):
         views = replace(self, params=params, state=self.state._replace(arrays=arrays))
         views._update(dense, clipped_norm, absent)
 
+    def _pruned_weights(self) -> dict[int, Array]:
+        return {index: self.value(self.params[index]) for index, _ in self.plan.pruned()}
+
+    def _inherit(self) -> None:
+        """Before the first update, mask the weights that came in as zeros."""
+        weights = self._pruned_weights()
+        inherited = functional.inherited_masks(xp, self.plan, weights)
+        for index, mask in zip(weights, inherited, strict=True):
+            self.state.arrays[index]["mask"].assign(mask)
+
     def _prune(self, step: Array) -> None:
-        weights = {index: self.value(self.params[index]) for index, _ in self.plan.pruned()}
+        weights = self._pruned_weights()
         chosen = functional.choose_masks(xp, self.plan, step, weights)
         for (index, weight), mask in zip(weights.items(), chosen, strict=True):
             local(self.params[index]).assign(xp.where(mask, weight, 0.0))
