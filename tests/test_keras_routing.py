@@ -158,6 +158,13 @@ def test_the_factors_of_lora_follow_their_kernel(name, factors):
     assert table(model) == [*factors, "head io", "head io"]
 
 
+def test_the_factors_of_a_quantised_head_are_the_head():
+    model = around(layers.Dense(6), LINE)
+    model.layers[-1].quantize("int8")
+    model.layers[-1].enable_lora(2)
+    assert table(model) == ["hidden io", "head io", "head io"]
+
+
 # The smallest of each family: its side, its head, and the kernels that names alone misread.
 APPLICATIONS = {
     "ConvNeXtTiny": (32, "convnext_tiny_head_dense", "depthwise_conv"),  # these are grouped Conv2D
@@ -404,11 +411,11 @@ def test_an_old_run_keeps_its_routing_and_says_how_to_ask_for_it(way, is_built):
     assert_goes_on_as_it_did(resumed(**hints))
 
 
-@pytest.mark.filterwarnings("ignore:talweg can only guess")
 def test_an_old_run_keeps_its_routing_when_it_is_saved_and_loaded_again(tmp_path):
     file = FIXTURES / "misread.keras"
     for _ in range(2):
         with pytest.warns(UserWarning, match="would give net/p_re_lu/alpha the role 'vector'"):
+            warnings.filterwarnings("ignore", "talweg can only guess")  # it had no model=
             model = keras.saving.load_model(file)
         km.nudge(model, steps=1)
         model.save(file := tmp_path / "model.keras")

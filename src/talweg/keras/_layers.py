@@ -50,11 +50,10 @@ def all_layers(model: keras.Layer) -> list[keras.Layer]:
     return _hooks.attribute(model, "_flatten_layers")()
 
 
-def learnable(model: keras.Layer) -> list[Variable]:
-    """The weights that are trained or merely frozen, without statistics and other state."""
+def learnable(model: keras.Layer) -> set[int]:
+    """The `id` of each weight that is trained or merely frozen, and so no statistic or state."""
     owned = (_hooks.attribute(layer, "_trainable_variables") for layer in all_layers(model))
-    made_trainable = {id(weight) for weights in owned for weight in weights}
-    return [x for x in model.weights if x.trainable or id(x) in made_trainable]
+    return {id(weight) for weights in (model.trainable_weights, *owned) for weight in weights}
 
 
 def known_weights(model: keras.Layer) -> dict[int, Known]:

@@ -15,11 +15,9 @@ _PATCHES = re.compile("patch", re.IGNORECASE)
 
 
 def describe_model(model: keras.Layer) -> list[tuple[Variable, Parameter]]:
-    """Frozen weights are among them, so that freezing changes the role of no other."""
-    weights, known = (
-        list(filter(is_trained, _layers.learnable(model))),
-        _layers.known_weights(model),
-    )
+    """Frozen and quantised weights are among them, so that the others keep their roles."""
+    known, learnable = _layers.known_weights(model), _layers.learnable(model)
+    weights = [x for x in model.weights if is_trained(x) and (id(x) in known or id(x) in learnable)]
     found = {
         id(weight): _by_class(weight, known[id(weight)]) if id(weight) in known else guess
         for weight, guess in zip(weights, _names.by_name(weights), strict=True)
@@ -27,9 +25,7 @@ def describe_model(model: keras.Layer) -> list[tuple[Variable, Parameter]]:
     factors = {key: id(x.adapts) for key, x in known.items() if x.adapts is not None}
     found |= _heads(model, {key: x for key, x in found.items() if key not in factors}, known)
     for factor, kernel in factors.items():
-        if {factor, kernel} <= found.keys():  # a quantised kernel is no weight to learn
-            whole = found[kernel]
-            found[factor] = replace(found[factor], role=whole.role, reason=whole.reason)
+        found[factor] = replace(found[factor], role=found[kernel].role, reason=found[kernel].reason)
     return [(weight, found[id(weight)]) for weight in weights]
 
 

@@ -108,4 +108,4 @@ class Pruner(keras.callbacks.Callback):
         """The present value of each pruned variable, by name."""
         if self.model is None:  # on JAX, reading this hands the variables their values
             return {}
-        return {target.parameter.name: target.variable.value for target in self._targets}
+        return {x.parameter.name: keras.ops.convert_to_tensor(x.variable) for x in self._targets}

@@ -67,7 +67,7 @@ class Survey:
         key: Callable[[Variable], Hashable],
     ) -> list[Parameter]:
         """A variable that is trained beside the model, such as a temperature, goes by its name."""
-        model = self._model and self._model()
+        model = None if self._model is None else self._model()
         if model is None:
             raise ValueError(
                 "Optimizer: the model that was given as model= no longer exists. Keep a reference "
