@@ -106,7 +106,6 @@ BUILT_IN = {
     "layer norm": (lambda: layers.LayerNormalization((1, 2)), LINE, ["vector"] * 2),
     "rms norm": (lambda: layers.RMSNormalization([-2, -1]), LINE, ["vector"]),
     "prelu": (layers.PReLU, IMAGE, ["vector"]),
-    "slopes": (lambda: layers.PReLU(name="act"), IMAGE, ["vector"], ["hidden kio?"]),
     "spectral": (lambda: layers.SpectralNormalization(layers.Dense(6)), LINE, ["hidden io"]),
     "einsum": (
         lambda: layers.EinsumDense("abc,cde->abde", (5, 2, 3), bias_axes="de"),
@@ -156,6 +155,10 @@ def test_the_factors_of_lora_follow_their_kernel(name, factors):
     for layer in model.layers[1:]:
         layer.enable_lora(2)
     assert table(model) == [*factors, "head io", "head io"]
+
+
+def test_slopes_are_vectors_under_any_name():
+    assert table(around(layers.PReLU(name="act"), IMAGE))[0] == "vector"
 
 
 def test_the_factors_of_a_quantised_head_are_the_head():

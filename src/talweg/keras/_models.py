@@ -12,6 +12,7 @@ from talweg.keras._layers import Known
 from talweg.keras._parameters import Variable, is_trained
 
 _PATCHES = re.compile("patch", re.IGNORECASE)
+_ROUTER = re.compile("rout|gate|gating", re.IGNORECASE)
 
 
 def describe_model(model: keras.Layer) -> list[tuple[Variable, Parameter]]:
@@ -23,7 +24,9 @@ def describe_model(model: keras.Layer) -> list[tuple[Variable, Parameter]]:
         for weight, guess in zip(weights, _names.by_name(weights), strict=True)
     }
     factors = {key: id(x.adapts) for key, x in known.items() if x.adapts is not None}
-    found |= _heads(model, {key: x for key, x in found.items() if key not in factors}, known)
+    found |= _in_their_places(
+        model, {key: x for key, x in found.items() if key not in factors}, known
+    )
     for factor, kernel in factors.items():
         found[factor] = replace(found[factor], role=found[kernel].role, reason=found[kernel].reason)
     return [(weight, found[id(weight)]) for weight in weights]
@@ -40,22 +43,20 @@ def _by_class(weight: Variable, known: Known) -> Parameter:
     return replace(parameter, reason=f"its layer is {known.layer}", doubt=None)
 
 
-def _heads(
+def _in_their_places(
     model: keras.Layer, parameters: dict[int, Parameter], known: dict[int, Known]
 ) -> dict[int, Parameter]:
-    """Those that their place makes heads, by the `id` of the weight."""
-    matrices = {
-        key: known.get(key)
-        for key, parameter in parameters.items()
-        if parameter.role != "vector" or (key in known and known[key].role is None)
-    }
-    heads = [id(weight) for weight in HeadFinder(matrices).heads(model)]
-    if heads or has_graph(model) or _layers.has_tied_head(model):
-        reason = "it gives an output of the model"
-        return {key: replace(parameters[key], role="head", reason=reason) for key in heads}
-    guesses = zip(parameters, complete(list(parameters.values()), None), strict=True)
-    return {
-        key: replace(parameters[key], role="head", reason=guess.reason)
-        for key, guess in guesses
-        if guess.role == "head" and not (key in known and known[key].role)
-    }
+    """With what the graph says of the heads, and the engine of all that is still open."""
+    projections = {key for key, x in known.items() if x.role is None}
+    matrices = (key for key, x in parameters.items() if x.role != "vector" or key in projections)
+    heads = list(map(id, HeadFinder({key: known.get(key) for key in matrices}).heads(model)))
+    has_outputs = bool(heads) or has_graph(model) or _layers.has_tied_head(model)
+    found = dict(parameters)
+    for key, guess in zip(parameters, complete(list(parameters.values()), None), strict=True):
+        if guess.role != "head":
+            found[key] = found[key] if key in known else guess
+        elif key in projections or key not in known:
+            is_routing = _ROUTER.search("/".join(guess.path[-3:]))  # no output tells of a router
+            found[key] = guess if is_routing or not has_outputs else found[key]
+    reason = "it gives an output of the model"
+    return found | {key: replace(found[key], role="head", reason=reason) for key in heads}
