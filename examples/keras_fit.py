@@ -23,7 +23,8 @@ def main(file: Path = Path("digits.keras")) -> tuple[float, dict]:
 
     dense = keras.layers.Dense
     model = keras.Sequential([keras.Input((64,)), dense(128, "relu"), dense(10, "softmax")])
-    model.compile(tw.keras.Optimizer(RECIPE), "sparse_categorical_crossentropy", metrics=["acc"])
+    optimizer = tw.keras.Optimizer(RECIPE, model=model)
+    model.compile(optimizer, "sparse_categorical_crossentropy", metrics=["acc"])
     model.fit(x, y, batch_size=50, epochs=10, verbose=2)
     model.save(file)
 

@@ -302,3 +302,21 @@ def check_a_rule_with_slots_of_the_run_follows_its_formula_across_a_resume(folde
         optimizer.save_own_variables(store := {})
     for weight, expected in zip(weights, dog_by_hand(params, grads).values(), strict=True):
         np.testing.assert_allclose(weight.numpy(), expected, atol=1e-5)
+
+
+def check_the_monitor_logs_the_applied_rate_and_diagnostics_that_name_a_skip(folder):
+    model, written = keras.Sequential([keras.Input((2,)), keras.layers.Dense(1, name="d")]), {}
+    recipe = tw.Recipe(tw.SGD(0.5), tw.schedules.Warmup(4), skip_nonfinite=True)
+    model.compile(tw.keras.Optimizer(recipe, diagnostics=True, use_ema=True), "mse")
+    monitor = tw.keras.Monitor(lambda tag, x, _: written.setdefault(tag, []).append(x), every=1)
+    x, y = np.float32([[1, 2], [np.nan, 0], [1, 2], [0, 1]]), np.ones((4, 1), "float32")
+    with pytest.warns(RuntimeWarning, match="skipped step 1: the gradient of .*d/kernel is not"):
+        logs = model.fit(x, y, batch_size=1, shuffle=False, callbacks=[monitor], verbose=0).history
+    assert (logs["talweg/lr"], logs["talweg/skipped"]) == ([0.25], [1])
+    assert written["talweg/lr"] == [0, 0, 0.125, 0.25]
+    name, last = next(iter(model.optimizer.diagnostics().items()))
+    assert last["update_rms"] == pytest.approx(0.25 * last["grad_rms"], rel=1e-5)
+    assert np.isnan(written[f"grad_rms/{name}"]).tolist() == [False, True, False, False]
+    model.save(folder / "model.keras")
+    loaded = keras.saving.load_model(folder / "model.keras").optimizer
+    assert (loaded.stats()["step"], loaded.diagnostics()) == (3, {})

@@ -18,11 +18,14 @@ def logged(folder):
     return found
 
 
-@pytest.mark.parametrize("loop", ["plain_loop", "with_trainer"])
-def test_torch_logs_the_applied_rate_and_every_figure(loop, tmp_path):
-    optimizer = example("tensorboard_torch", loop)(str(tmp_path), steps=3)
+@pytest.mark.parametrize(
+    ("framework", "loop", "tensors"),
+    [("torch", "plain_loop", 28), ("torch", "with_trainer", 28), ("keras", "fit", 4)],
+)
+def test_the_applied_rate_and_every_figure_are_logged(framework, loop, tensors, tmp_path):
+    optimizer = example(f"tensorboard_{framework}", loop)(str(tmp_path), steps=3)
     found = logged(tmp_path)
     assert found["talweg/lr"] == pytest.approx([0, 0.0025, 0.005])
-    assert len(optimizer.diagnostics()) == 28
+    assert len(optimizer.diagnostics()) == tensors
     for name, figures in optimizer.diagnostics().items():
         assert {key: found[f"{key}/{name}"][-1] for key in figures} == pytest.approx(figures)

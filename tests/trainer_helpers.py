@@ -9,7 +9,7 @@ TOKENS = (torch.arange(24)[:, None] + torch.arange(8)) % 24
 
 
 def example(name, function):
-    return runpy.run_path(Path(__file__).parents[1] / f"examples/{name}.py")[function]
+    return runpy.run_path(f"{Path(__file__).parents[1]}/examples/{name}.py")[function]
 
 
 def tiny_gpt2(dropout=0.1, n_layer=2):

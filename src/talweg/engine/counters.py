@@ -48,7 +48,9 @@ class Counters(NamedTuple):
         )
 
     def begins_skipping(self, before: "Counters") -> Array:
-        return _crossed(before.skip_streak, self.skip_streak, 1)
+        """Whether a streak of skipped steps has begun since `before`."""
+        is_new = (before.skip_streak == 0) | (self.step != before.step)
+        return (self.skipped > before.skipped) & is_new
 
     def warn(self, before: "Counters") -> None:
         """Warn of each streak that has become long since `before`."""

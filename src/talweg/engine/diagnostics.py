@@ -4,7 +4,7 @@ import math
 import warnings
 from collections.abc import Mapping, Sequence
 
-from talweg.engine.counters import readable, storable
+from talweg.engine.counters import Counters, readable, storable
 from talweg.engine.parameters import listed
 from talweg.ops import Array, Ops
 
@@ -17,12 +17,13 @@ UNMEASURED = -3.0
 Diagnostics = dict[str, dict[str, float]]
 
 
-def measure(xp: Ops, grad: Array, delta: Array, param: Array) -> Array:
-    """One parameter's figures, as a vector to store. `param` is from before the step."""
-    delta, size = xp.widen(delta), max(math.prod(param.shape), 1)
-    arrays = (delta * 0 if grad is None else grad, delta, xp.widen(param) + delta)
-    squares = [xp.reshape(xp.sum(xp.widen(x) ** 2), (1,)) for x in arrays]
-    return storable(xp, xp.sqrt(xp.concat([xp.astype(x, "float32") for x in squares]) / size))
+def measure(xp: Ops, grad: Array, delta: Array, weights: Array) -> Array:
+    """One parameter's figures, as a vector to store. `grad` may be None, or only some rows."""
+    arrays = (delta * 0 if grad is None else grad, delta, weights)
+    sums = (xp.astype(xp.sum(xp.widen(x) ** 2), xp.widest_float(x)) for x in arrays)
+    squares = xp.concat([xp.reshape(x, (1,)) for x in sums], 0)
+    rms = xp.sqrt(squares / max(math.prod(weights.shape), 1))
+    return storable(xp, xp.astype(rms, "float32"))
 
 
 def read(stored: Mapping[str, Sequence[float]]) -> Diagnostics:
@@ -38,8 +39,8 @@ def not_asked_for(call: str) -> ValueError:
     return ValueError(f"diagnostics are off: make the optimiser with {call}(..., diagnostics=True)")
 
 
-def warn_of_skip(found: Diagnostics, step: int) -> None:
-    """Name the gradient that made the guard skip this step."""
+def warn_of_skip(found: Diagnostics, counters: Counters) -> None:
+    """Name the gradient that began the last streak of skipped steps, given that step's figures."""
     sizes = {name: figures["grad_rms"] for name, figures in found.items()}
     first, *others = [name for name, x in sizes.items() if not math.isfinite(x)] or [None]
     if first is None:
@@ -48,4 +49,7 @@ def warn_of_skip(found: Diagnostics, step: int) -> None:
     else:
         cause = f"the gradient of {first} is not finite (its rms is {sizes[first]})"
         cause += f", nor is that of {listed(others)}" if others else ""
-    warnings.warn(f"talweg has skipped step {step}: {cause}", RuntimeWarning, stacklevel=2)
+    which = "step" if counters.skip_streak else "a step before step"
+    warnings.warn(
+        f"talweg has skipped {which} {int(counters.step)}: {cause}", RuntimeWarning, stacklevel=2
+    )

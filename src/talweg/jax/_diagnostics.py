@@ -28,7 +28,9 @@ def measure(
     plan: Plan, grads: Sequence[Array], deltas: Sequence[Array], params: Sequence[Array]
 ) -> Figures:
     rows = zip(plan.entries, *jax.lax.stop_gradient((grads, deltas, params)), strict=True)
-    return {entry.name: diagnostics.measure(xp, *arrays) for entry, *arrays in rows}
+    return {
+        x.name: diagnostics.measure(xp, grad, delta, old + delta) for x, grad, delta, old in rows
+    }
 
 
 def announced(figures: Figures, counters: Counters, before: Counters) -> Counters:
@@ -37,6 +39,6 @@ def announced(figures: Figures, counters: Counters, before: Counters) -> Counter
 
     def warn(counters: Counters, rows: Sequence[Array]) -> None:
         found = diagnostics.read(dict(zip(names, rows, strict=True)))
-        diagnostics.warn_of_skip(found, int(counters.step))
+        diagnostics.warn_of_skip(found, counters)
 
     return _host.visit(counters.begins_skipping(before), warn, counters, list(figures.values()))

@@ -13,8 +13,9 @@ from talweg.engine import report
 from talweg.engine.counters import Counters
 from talweg.engine.diagnostics import Diagnostics, not_asked_for, read
 from talweg.engine.parameters import Hints
+from talweg.jax._names import in_order
 from talweg.jax._state import PrunerState, State
-from talweg.jax._tree import Leaves, PyTree, in_order
+from talweg.jax._tree import Leaves, PyTree
 from talweg.ops.jax import xp
 from talweg.ops.jax_versions import is_traced
 from talweg.recipe.recipe import Recipe, as_recipe

@@ -3,10 +3,11 @@
 from talweg._extras import needs
 
 with needs("keras"):
+    from talweg.keras._monitor import Monitor
     from talweg.keras._optimizer import Optimizer
     from talweg.keras._pruner import Pruner
     from talweg.keras._reports import stats, to_sparse
     from talweg.keras._schedule import schedule
     from talweg.keras._train import train_step
 
-__all__ = ["Optimizer", "Pruner", "schedule", "stats", "to_sparse", "train_step"]
+__all__ = ["Monitor", "Optimizer", "Pruner", "schedule", "stats", "to_sparse", "train_step"]

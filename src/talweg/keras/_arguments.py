@@ -31,7 +31,9 @@ def check_arguments(recipe: Recipe, jit_compile: Jit, options: dict[str, Any]) -
     for key, place in _IN_THE_RECIPE.items():
         if options.pop(key, None) is not None:
             raise ValueError(f"Optimizer: {key} belongs to the recipe: use {place}")
-    check_keys("Optimizer", options, [*OPTIONS, "model", "layouts", "roles", "jit_compile"])
+    check_keys(
+        "Optimizer", options, [*OPTIONS, "model", "layouts", "roles", "diagnostics", "jit_compile"]
+    )
     if jit_compile not in (True, False, "auto"):
         raise ValueError(
             f"Optimizer: jit_compile must be True, False or 'auto', got {jit_compile!r}"

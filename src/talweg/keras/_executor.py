@@ -6,7 +6,7 @@ from typing import ClassVar, Literal, TypeAlias
 
 import numpy as np
 
-from talweg.engine import functional
+from talweg.engine import diagnostics, functional
 from talweg.engine.counters import Counters
 from talweg.engine.functional import OptimizerState
 from talweg.engine.plan import Plan
@@ -25,7 +25,11 @@ Jit: TypeAlias = bool | Literal["auto"]
 
 @dataclass(eq=False)
 class Executor:
-    """`state` holds Keras variables. `rate` is the learning rate, which began as `first_rate`."""
+    """`state` holds Keras variables. `rate` is the learning rate, which began as `first_rate`.
+
+    With diagnostics, `figures` is a variable with two tables of them, each with a row for an entry:
+    that of the last step, and that of the step that began the last streak of skipped ones.
+    """
 
     plan: Plan
     params: Sequence[Variable]
@@ -33,6 +37,7 @@ class Executor:
     rate: Variable
     first_rate: float
     jit: Jit
+    figures: Variable = None
 
     xp: ClassVar[Ops]
 
@@ -79,7 +84,11 @@ class Executor:
         """For each entry, its gradient or None."""
         return [grads.get(index) for index in range(len(self.params))]
 
-    def warn(self, counters: Counters, before: Counters | None = None) -> None:
+    def read_figures(self, table: Array) -> diagnostics.Diagnostics:
+        names = (entry.name for entry in self.plan.entries)
+        return diagnostics.read(dict(zip(names, np.asarray(table).tolist(), strict=True)))
+
+    def warn(self, counters: Counters, before: Counters | None, figures: Array) -> None:
         """Warn of the streaks that have become long since `before`, or since the last look.
 
         Every replica reports the same step, and only the first is heard.
@@ -87,7 +96,10 @@ class Executor:
         counters, seen = Counters(*map(float, counters)), self._seen
         self._seen = counters
         if (counters.step, counters.skipped) != (seen.step, seen.skipped):
-            counters.warn(Counters(*map(float, before or seen)))
+            counters.warn(before := Counters(*map(float, before or seen)))
+            found = {} if figures is None else self.read_figures(figures[1])
+            if found and counters.begins_skipping(before):
+                diagnostics.warn_of_skip(found, counters)
 
 
 class PureExecutor(Executor):
@@ -125,6 +137,22 @@ class PureExecutor(Executor):
             own = np.arange(len(params)) == index
             new = new._replace(counts=xp.where(flag & own, old.counts, new.counts))
         return deltas, new
+
+    def old_figures(self) -> Array:
+        return None if self.figures is None else self.value(self.figures)
+
+    def measure(
+        self, grads: Grads, deltas: list[Array], weights: list[Array], old: Array, begins: Array
+    ) -> Array:
+        """The figures after a step, which `begins` a streak of skipped ones or not."""
+        xp, rows = self.xp, zip(self.aligned(grads), deltas, weights, strict=True)
+        table = xp.concat([diagnostics.measure(xp, *row) for row in rows])
+        table = xp.reshape(table, (1, *old.shape[1:]))
+        return xp.concat([table, xp.where(begins, table, old[1:])])
+
+    def needs_warning(self, after: Counters, before: Counters) -> Array:
+        alarming = after.alarming(before)
+        return alarming if self.figures is None else alarming | after.begins_skipping(before)
 
     def write(self, old: OptimizerState, new: OptimizerState) -> None:
         """Store the arrays of `new` that are not those of `old`."""

@@ -8,8 +8,10 @@ from typing import Any, NamedTuple, NoReturn, Self
 import keras
 import numpy as np
 
+from talweg._config import convert
 from talweg.engine import report
 from talweg.engine.counters import Counters
+from talweg.engine.diagnostics import Diagnostics, not_asked_for
 from talweg.engine.parameters import Hints
 from talweg.keras import _hooks, _loss_scale
 from talweg.keras._arguments import OPTIONS, check_arguments
@@ -40,6 +42,7 @@ class Optimizer(StatefulOptimizer):
             heads by its outputs; without it, both go by their names. It is not kept or saved.
         layouts: The axes of the weights that are not (..., in, out), by pattern: {"*/w": "oi"}.
         roles: Likewise, what a matrix is: "hidden", "embedding", "head" or "vector".
+        diagnostics: Measure what `diagnostics()` gives, and name the culprit of a skipped step.
         jit_compile: Whether the step is compiled by itself, even if the model is not. On
             TensorFlow, "auto" keeps Shampoo and SOAP out of XLA, whose `eigh` is slow on a CPU.
         **options: These, as in any Keras optimiser: `name`, `gradient_accumulation_steps`,
@@ -53,13 +56,18 @@ class Optimizer(StatefulOptimizer):
         model: keras.Layer | None = None,
         layouts: Mapping[str, str] | None = None,
         roles: Mapping[str, str] | None = None,
+        diagnostics: bool = False,
         jit_compile: Jit = "auto",
         **options: Any,
     ) -> None:
         recipe = as_recipe(recipe)
         check_arguments(recipe, jit_compile, options)
         _hooks.check_methods(Optimizer)
-        super().__init__(recipe, Survey(Hints.of(layouts, roles), model), jit_compile, options)
+        survey, diagnose = (
+            Survey(Hints.of(layouts, roles), model),
+            convert(diagnostics, bool, "diagnostics"),
+        )
+        super().__init__(recipe, survey, jit_compile, diagnose, options)
         self._reduced: _Reduced | None = None
         self._filled: frozenset[Any] = frozenset()
 
@@ -72,6 +80,17 @@ class Optimizer(StatefulOptimizer):
         if self._pending is not None:
             return self._pending.saved.counters().stats()
         return Counters(lr=self.recipe.rate(host, self.recipe.rule, 0)).stats()
+
+    def diagnostics(self) -> Diagnostics:
+        """By name, each variable's `grad_rms`, `update_rms` and `weight_rms` in the last step."""
+        if not self._diagnose:
+            raise not_asked_for("talweg.keras.Optimizer")
+        if self._executor is None:
+            return {}
+        executor = self._settled()
+        return executor.read_figures(
+            keras.ops.convert_to_numpy(executor.value(executor.figures))[0]
+        )
 
     def explain(self) -> report.Explanation:
         """A printable table of how each variable is trained."""
@@ -204,6 +223,7 @@ class Optimizer(StatefulOptimizer):
             "layouts": dict(hints.layouts),
             "roles": dict(hints.roles),
             **({} if matrices is None else {"matrices": [dict(x) for x in matrices]}),
+            "diagnostics": self._diagnose,
             "jit_compile": self._jit,
             **{key: getattr(self, key) for key in OPTIONS},
         }

@@ -9,6 +9,7 @@ import keras
 import numpy as np
 
 from talweg.engine import memory
+from talweg.engine.diagnostics import FIGURES, UNMEASURED
 from talweg.engine.parameters import Parameter
 from talweg.engine.plan import Plan
 from talweg.engine.state import ArraySpec, run_state
@@ -37,14 +38,19 @@ class StatefulOptimizer(keras.optimizers.Optimizer):
     """The part of `Optimizer` that owns the state, and the executor that steps it."""
 
     def __init__(
-        self, recipe: Recipe, survey: Survey, jit_compile: Jit, options: dict[str, Any]
+        self,
+        recipe: Recipe,
+        survey: Survey,
+        jit_compile: Jit,
+        diagnose: bool,
+        options: dict[str, Any],
     ) -> None:
         # Keras would keep the rate in floatx, which may be float16. A callable stops it.
         super().__init__(learning_rate=float, **options)
         self.recipe = recipe
         self._survey = survey
         self._new_run = NewRun(recipe, survey.hints, ())
-        self._jit = jit_compile
+        self._jit, self._diagnose = jit_compile, diagnose
         self._executor: Executor | None = None
         self._pending: _Pending | None = None
         self._deserialised = False  # whether it came from a file, whose layers may now be frozen
@@ -61,6 +67,11 @@ class StatefulOptimizer(keras.optimizers.Optimizer):
         if self._executor is not None:
             self._executor.settle()
         return super().variables
+
+    def _saved_variables(self) -> list[Variable]:
+        """All but the diagnostics, which come last and may be off when the state is loaded."""
+        figures = self._executor and self._executor.figures
+        return [variable for variable in self.variables if variable is not figures]
 
     # Building
 
@@ -100,7 +111,7 @@ class StatefulOptimizer(keras.optimizers.Optimizer):
             self._start_afresh(reason, keep_rate=set_since)
         else:
             self._allocate(plan, params, variables)
-            self._restore(self.variables[HEAD:], arrays)
+            self._restore(self._saved_variables()[HEAD:], arrays)
             self._new_run.warn_if_unlike(plan, len(places) < len(saved.parameters))
 
     def _allocate(self, plan: Plan, params: list[Variable], variables: list[Variable]) -> None:
@@ -114,6 +125,9 @@ class StatefulOptimizer(keras.optimizers.Optimizer):
             plan, params, state, self._learning_rate, self._first_rate, self._jit
         )
         super().build(variables)
+        if self._diagnose:
+            spec = ArraySpec((2, len(params), len(FIGURES)), "float32", UNMEASURED)
+            self._executor.figures = self._add("diagnostics", spec)
 
     def _add(
         self, name: str, spec: ArraySpec, param: Variable = None, view: Any = None
@@ -154,7 +168,7 @@ class StatefulOptimizer(keras.optimizers.Optimizer):
             executor = self._settled()
             executor.check_whole()
             records = list(map(record, executor.plan.entries, executor.params))
-        arrays = [keras.ops.convert_to_numpy(variable) for variable in self.variables]
+        arrays = [keras.ops.convert_to_numpy(variable) for variable in self._saved_variables()]
         options = {key: getattr(self, key) for key in STATEFUL_OPTIONS}
         if self._pending is not None:
             self._pending.saved.with_head(arrays).write(store)
@@ -174,13 +188,13 @@ class StatefulOptimizer(keras.optimizers.Optimizer):
                     f"the file has no state for {self.name}, which keeps its own", stacklevel=2
                 )
             elif saved is not None:
-                self._restore(self.variables[:HEAD], saved.arrays)
+                self._restore(self._saved_variables()[:HEAD], saved.arrays)
             return
         saved.check_options({key: getattr(self, key) for key in STATEFUL_OPTIONS})
         with_weights = not isinstance(store, Mapping)  # Keras' own stores are not
         if self._executor is None:
             _loading.check_recipe(saved, self.recipe)
-            self._restore(self.variables, saved.arrays[:HEAD])
+            self._restore(self._saved_variables(), saved.arrays[:HEAD])
             self._pending = _Pending(saved, with_weights)
             return
         try:
@@ -196,7 +210,7 @@ class StatefulOptimizer(keras.optimizers.Optimizer):
         self._check_reroutable(plan)
         arrays = _loading.arrays_for(saved, plan, places)
         self._reroute(plan)
-        self._restore(self.variables, [*saved.arrays[:HEAD], *arrays])
+        self._restore(self._saved_variables(), [*saved.arrays[:HEAD], *arrays])
         new_run.warn_if_unlike(plan, len(places) < len(saved.parameters))
 
     def _check_reroutable(self, plan: Plan) -> None:
@@ -224,7 +238,7 @@ class StatefulOptimizer(keras.optimizers.Optimizer):
 
     def _start_afresh(self, reason: Exception, keep_rate: bool) -> None:
         warnings.warn(f"{self.name} starts afresh: {reason}", stacklevel=3)
-        executor, variables = self._built(), self.variables
+        executor, variables = self._built(), self._saved_variables()
         rate = executor.value(self._learning_rate) if keep_rate else np.array(self._first_rate)
         rows = _state.blueprint(executor.plan, executor.params, backend.real())
         arrays = [np.array(0), rate, *(_state.first_value(backend.xp, *row[1:]) for row in rows)]
@@ -236,13 +250,14 @@ class StatefulOptimizer(keras.optimizers.Optimizer):
         self._built()
         arrays = [keras.ops.convert_to_numpy(x) for x in weights]
         if not _state.is_format1(arrays):
-            self._restore(self.variables, arrays)
+            everything = len(arrays) == len(self.variables)
+            self._restore(self.variables if everything else self._saved_variables(), arrays)
             return
         plan = self._format1_plan()
         arrays = _state.upgraded(plan, arrays)
         self._check_reroutable(plan)
         self._reroute(plan)
-        self._restore(self.variables, arrays)
+        self._restore(self._saved_variables(), arrays)
         self._new_run.warn_if_unlike(plan)
 
     def _restore(self, variables: Sequence[Variable], arrays: Sequence[Array]) -> None:

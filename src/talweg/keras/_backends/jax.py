@@ -1,6 +1,7 @@
 """Keras on JAX, where `fit` runs the optimiser inside a stateless scope."""
 
 import functools
+import operator
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
@@ -9,6 +10,7 @@ import jax
 import keras
 
 from talweg.engine import memory
+from talweg.engine.counters import Counters
 from talweg.engine.functional import OptimizerState
 from talweg.keras import _executor, _hooks, _learner
 from talweg.keras._executor import Flags, Grads
@@ -76,24 +78,31 @@ class Executor(_executor.PureExecutor):
 
     def run(self, grads: Grads, clipped_norm: Array, absent: Flags) -> None:
         params, old = self.read()
-        moved, new = self._compiled(grads, params, old, self.scale(), clipped_norm, absent)
+        rest = self.scale(), clipped_norm, absent
+        moved, new, figures = self._compiled(grads, params, old, self.old_figures(), *rest)
+        if figures is not None:
+            self.figures.assign(figures)
         for index, value in moved.items():
             self.params[index].assign(value)
         self.write(old, new)
 
     @functools.cached_property
-    def _compiled(self) -> Callable[..., tuple[Grads, OptimizerState]]:
+    def _compiled(self) -> Callable[..., tuple[Grads, OptimizerState, Array]]:
         return jax.jit(self._moved) if self.jit else self._moved
 
     def _moved(
-        self, grads: Grads, params: list[Array], old: OptimizerState, *rest: Any
-    ) -> tuple[Grads, OptimizerState]:
+        self, grads: Grads, params: list[Array], old: OptimizerState, figures: Array, *rest: Any
+    ) -> tuple[Grads, OptimizerState, Array]:
         deltas, new = self.step(self.plan, grads, params, old, *rest)
+        weights, counters = list(map(operator.add, params, deltas)), (new.counters, old.counters)
+        if figures is not None:
+            begins = Counters.begins_skipping(*counters)
+            figures = self.measure(grads, deltas, weights, figures, begins)
         if self.may_warn:
-            warn = functools.partial(jax.debug.callback, self.warn, new.counters, old.counters)
-            xp.cond(new.counters.alarming(old.counters), warn, lambda: None)
+            warn = functools.partial(jax.debug.callback, self.warn, *counters, figures)
+            xp.cond(self.needs_warning(*counters), warn, lambda: None)
         moved = grads.keys() | dict(self.plan.pruned()).keys()  # a new mask needs no gradient
-        return {index: params[index] + deltas[index] for index in moved}, new
+        return {index: weights[index] for index in moved}, new, figures
 
 
 class Learner(_learner.Learner):

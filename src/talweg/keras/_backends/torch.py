@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 import keras
+import numpy as np
 import torch
 
 from talweg.engine import memory
@@ -93,7 +94,13 @@ class Executor(_executor.Executor):
         run = {key: x.value.tolist() for key, x in self.state.run.items()}
         self._counter = StepCounter(self.plan.recipe, counters, run)
         try:
-            bound.step(self.aligned(grads), self._rules(), self._counter, clipped_norm=clipped_norm)
+            bound.step(
+                self.aligned(grads),
+                self._rules(),
+                self._counter,
+                clipped_norm=clipped_norm,
+                diagnose=self.figures is not None,
+            )
         finally:
             if stateless or not self._counter.is_waiting:
                 self._publish()
@@ -116,6 +123,8 @@ class Executor(_executor.Executor):
         for variable, value in zip(self._of_the_run(), values, strict=True):
             variable.value.fill_(value)
         self.state.counts.value.copy_(torch.from_numpy(self._bound.state.counts))
+        if found := self._counter.measurements:  # the counter itself warns of a skipped step
+            self.figures.assign(np.stack([found.rms()] * 2).astype("float32"))
 
     def _of_the_run(self) -> list[Variable]:
         return [*self.state.counters, *self.state.run.values()]

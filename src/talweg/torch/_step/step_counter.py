@@ -118,7 +118,7 @@ class StepCounter:
         if not ok or failures:
             self._counters.warn(before)
             if self.measurements and self._counters.begins_skipping(before):
-                warn_of_skip(self.measurements.read(), before.step)
+                warn_of_skip(self.measurements.read(), self._counters)
 
 
 def _is_cuda(x: object) -> bool:

@@ -44,7 +44,7 @@ class _Reader(_Trackable):
         optimizer, aside = self._optimizer(), self._deferred_dependencies
         if optimizer is None or not optimizer.built or not aside:
             return
-        executor, variables = optimizer._built(), optimizer.variables
+        executor, variables = optimizer._built(), optimizer._saved_variables()
         # Keras' own variables have other names too, by which they may have been restored already.
         theirs = variables[HEAD + len(flatten(executor.plan, executor.state)) :]
         arrays = dict(enumerate([*variables[:HEAD], np.array(1)]))

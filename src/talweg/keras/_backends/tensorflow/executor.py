@@ -41,7 +41,7 @@ class Executor(_executor.PureExecutor):
     def settle(self) -> None:
         """A step inside a caller's XLA function cannot call back into Python."""
         if tf.executing_eagerly():
-            self.warn(self.counters())
+            self.warn(self.counters(), None, self.old_figures())
 
     def run(self, grads: Grads, clipped_norm: Array, absent: Flags) -> None:
         lazy = self.plan.recipe.lazy and any(map(slices.is_sparse, grads.values()))
@@ -56,7 +56,11 @@ class Executor(_executor.PureExecutor):
             due = (after.step > before.step) & masks.due(xp, prune, before.step)
             xp.cond(due, lambda: self._compiled_prune(before.step), lambda: None)
         if self.may_warn and not maybe_in_xla():
-            xp.cond(after.alarming(before), lambda: self._call_back(after, before), lambda: None)
+            xp.cond(
+                self.needs_warning(after, before),
+                lambda: self._call_back(after, before),
+                lambda: None,
+            )
 
     @property
     def _xla(self) -> bool:
@@ -101,6 +105,10 @@ class Executor(_executor.PureExecutor):
         for index in grads:
             local(self.params[index]).assign_add(deltas[index])
         self.write(old, new)
+        if self.figures is not None:
+            weights = [self.value(x.whole if isinstance(x, _Rows) else x) for x in self.params]
+            begins = new.counters.begins_skipping(old.counters)
+            self.figures.assign(self.measure(grads, deltas, weights, self.old_figures(), begins))
 
     def _update_rows(self, grads: Grads, clipped_norm: Array, absent: Flags) -> None:
         """The same update, on views of the sparse parameters and their state."""
@@ -135,25 +143,29 @@ class Executor(_executor.PureExecutor):
 
     def _call_back(self, after: Counters, before: Counters) -> None:
         def warn(*values: Array) -> None:
-            self.warn(Counters(*values[: len(after)]), Counters(*values[len(after) :]))
+            now, then, figures = (
+                values[i : i + len(after)] for i in (0, len(after), 2 * len(after))
+            )
+            self.warn(Counters(*now), Counters(*then), figures[0] if figures else None)
 
-        tf.py_function(warn, [*after, *before], [])
+        figures = [] if self.figures is None else [self.old_figures()]
+        tf.py_function(warn, [*after, *before, *figures], [])
 
 
 class _Rows:
     """Some rows of a variable, to be read and written as if they were a variable."""
 
     def __init__(self, variable: Variable, rows: Array) -> None:
-        self._variable, self._rows = local(variable), rows
+        self.whole, self._rows = local(variable), rows
 
     def __tf_tensor__(self, dtype: Any = None, name: str | None = None) -> Array:
-        return tf.gather(self._variable, self._rows)
+        return tf.gather(self.whole, self._rows)
 
     def assign(self, values: Array) -> None:
-        self._variable.scatter_update(tf.IndexedSlices(values, self._rows))
+        self.whole.scatter_update(tf.IndexedSlices(values, self._rows))
 
     def assign_add(self, values: Array) -> None:
-        self._variable.scatter_add(tf.IndexedSlices(values, self._rows))
+        self.whole.scatter_add(tf.IndexedSlices(values, self._rows))
 
 
 def _check_lazy(plan: Plan, index: int) -> None:
