@@ -1,20 +1,26 @@
-"""What the engine knows of a parameter, and how it tells hidden weights from the rest."""
+"""What the engine knows of a parameter, and the order in which it learns that.
+
+A driver says what a layer's type gives away. `describe` adds what the name and the shape do, and
+`complete` what follows from the rest of the model. The user's hints have the last word.
+"""
 
 import re
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
-from typing import Literal, Self
+from functools import cached_property
+from typing import Literal, Self, TypeVar
 
 from talweg._config import convert, suggest
+from talweg.engine import structure
+from talweg.engine.names import Name, dotted, is_gain, parse
+from talweg.engine.roles import axes_of, is_bias_or_scale, role_of
 from talweg.layout import Layout, Shape
 from talweg.recipe.overrides import BY_ROLE, Role, check_pattern
 
-_EMBEDDING = re.compile(r"embed|(^|[._])(emb|wte|wpe)($|[._\d])", re.IGNORECASE)
-_HEAD = re.compile(r"(^|_)(head|classifier|logits|unembed\w*)$|^embed_out$", re.IGNORECASE)
-_WEIGHT = re.compile(r"weight|kernel|w")
-_VECTOR = re.compile(r"bias|scale|gamma|beta")
+T = TypeVar("T")
+
 _LISTED = 4
 
 
@@ -25,6 +31,7 @@ class Parameter:
     Attributes:
         reason: Why it has its role, in a few words.
         doubt: "role" for a matrix without a name, and "layout" where its axes are only a guess.
+            "orientation" for a batch of matrices whose inputs may be their outputs.
     """
 
     names: tuple[str, ...]
@@ -33,7 +40,7 @@ class Parameter:
     role: Role
     device: str = ""
     reason: str = field(default="", compare=False)
-    doubt: Literal["role", "layout"] | None = field(default=None, compare=False)
+    doubt: Literal["role", "layout", "orientation"] | None = field(default=None, compare=False)
 
     @property
     def name(self) -> str:
@@ -45,7 +52,11 @@ class Parameter:
 
     @property
     def path(self) -> tuple[str, ...]:
-        return tuple(_dotted(self.name).split("."))
+        return tuple(dotted(self.name).split("."))
+
+    @cached_property
+    def place(self) -> Name:
+        return parse(self.name)
 
     @property
     def pattern(self) -> str:
@@ -56,7 +67,7 @@ class Parameter:
         """Whether the pattern is its role, or fits one of its names. "." and "/" are alike."""
         if pattern.startswith(BY_ROLE):
             return pattern == BY_ROLE + self.role
-        return any(fnmatchcase(_dotted(name), _dotted(pattern)) for name in self.names)
+        return any(fnmatchcase(dotted(name), dotted(pattern)) for name in self.names)
 
     def in_parts(self, split: int | Shape) -> Self:
         """With its outputs in this many equal parts, or in parts of these sizes."""
@@ -96,27 +107,37 @@ def describe(
     axes: str | None = None,
     role: Role | None = None,
     device: str = "",
+    reason: str = "its layer's type says so",
 ) -> Parameter:
     """Guess from the names and the shape whatever the driver does not know for certain.
 
     `channels_last` says that the framework has (..., in, out) where torch has (out, in, ...).
+    `axes` without a `role` mark the weight of a dense layer or a convolution, which no name makes
+    a table or a norm. `reason` goes with `role`.
     """
-    shape = tuple(int(size) for size in shape)
-    path = _dotted(names[0]).split(".")
-    role = role or _role(path, shape)
+    shape, name = tuple(map(int, shape)), parse(names[0])
+    if is_gain(names[0]) and sum(size > 1 for size in shape) < 2:
+        role, reason = "vector", "it is the gain of a weight norm"
+    elif role is None:
+        found = [role_of(x, shape, axes is not None) for x in (name, *map(parse, names[1:]))]
+        role, reason = next((x for x in found if x[0] == "embedding"), found[0])
+    sure = True
     if axes is None:
-        axes = _axes(path, len(shape), role, channels_last)
-    return Parameter(tuple(names), Layout(shape, axes), dtype, role, device)
+        axes, sure = axes_of(name, shape, role, channels_last)
+    doubt: Literal["layout"] | None = None if sure or role != "hidden" else "layout"
+    return Parameter(tuple(names), Layout(shape, axes), dtype, role, device, reason, doubt)
 
 
 def complete(parameters: Sequence[Parameter], hints: Hints | None) -> list[Parameter]:
-    """Find the head of a model whose parameters are given input first, and apply the `hints`."""
-    head, hints = _unnamed_head(parameters), hints or Hints()
-    parameters = [replace(p, role="head") if p is head else p for p in parameters]
-    layouts, roles = dict(hints.layouts), dict(hints.roles)
-    warn_unmatched("layouts", layouts, parameters)
-    warn_unmatched("roles", roles, parameters)
-    return [_recast(_relaid(parameter, layouts), roles) for parameter in parameters]
+    """Read a model, whose parameters are given input first, as a whole, and apply the `hints`."""
+    found, hints = structure.revised(parameters), hints or Hints()
+    layouts = _reached("layouts", dict(hints.layouts), found)
+    recast = _reached("roles", dict(hints.roles), found)
+    for index, (_, axes) in layouts.items():
+        found[index] = _relaid(found[index], axes)
+    for index, (pattern, role) in recast.items():
+        found[index] = _recast(found[index], pattern, role, has_axes=index in layouts)
+    return found
 
 
 def unmatched(patterns: Iterable[str], parameters: Sequence[Parameter]) -> list[str]:
@@ -140,83 +161,46 @@ def listed(items: Sequence[str]) -> str:
     return ", ".join(items[:_LISTED]) + (f" and {rest} more" if rest > 0 else "")
 
 
-def _dotted(name: str) -> str:
-    return name.replace("/", ".")
+def _reached(
+    setting: str, table: Mapping[str, T], parameters: Sequence[Parameter]
+) -> dict[int, tuple[str, T]]:
+    """The first hint for each parameter, by its index. A hint passes over the vectors of a layer.
+
+    So "*experts*" means the experts' matrices, and a pattern for their biases alone means those.
+    """
+    warn_unmatched(setting, table, parameters)
+    reached: dict[int, tuple[str, T]] = {}
+    for pattern, value in table.items():
+        matched = {i: x for i, x in enumerate(parameters) if x.matches(pattern)}
+        tensors = [i for i, x in matched.items() if len(x.shape) > 1]
+        meant = [i for i in tensors if not is_bias_or_scale(parameters[i].place)] or tensors
+        first = [i for i in meant if i not in reached]
+        reached |= dict.fromkeys(first, (pattern, value))
+        if matched and not first and (tensors or value != "vector"):
+            cause = "an earlier pattern has taken" if tensors else "one axis is too few for it in"
+            names = listed([x.name for x in matched.values()])
+            warnings.warn(f"{setting}: {pattern!r} has no effect: {cause} {names}", stacklevel=4)
+    return reached
 
 
-def _layer(path: Sequence[str]) -> str:
-    """The name of the layer that owns a weight, or of a bare parameter itself."""
-    return path[-2] if len(path) > 1 and _WEIGHT.fullmatch(path[-1]) else path[-1]
-
-
-def _role(path: Sequence[str], shape: Shape) -> Role:
-    long_axes = sum(size > 1 for size in shape)
-    if len(shape) < 2 or (len(shape) > 2 and long_axes < 2) or _VECTOR.fullmatch(path[-1]):
-        return "vector"
-    if _HEAD.search(_layer(path)):
-        return "head"
-    return "embedding" if _EMBEDDING.search(".".join(path[-3:])) else "hidden"
-
-
-def _axes(path: Sequence[str], rank: int, role: Role, channels_last: bool) -> str:
-    if rank < 2:
-        return "o" * rank
-    if role == "embedding" and path[-1] != "kernel" and (channels_last or path[-1] != "weight"):
-        return "o" * (rank - 1) + "i"  # tables are (entries, width) everywhere
-    if not channels_last:
-        return "oi" + "k" * (rank - 2)
-    if rank == 3 and _layer(path) in ("query", "key", "value"):
-        return "ioo"  # attention in Keras and Flax keeps its heads on an axis of their own
-    if rank == 3 and _layer(path) in ("out", "attention_output"):
-        return "iio"
-    return "k" * (rank - 2) + "io"
-
-
-def _unnamed_head(parameters: Sequence[Parameter]) -> Parameter | None:
-    """The last layer, if it is dense, follows another, and does not end a repeated block."""
-    if any(p.role == "head" or (p.role == "embedding" and len(p.names) > 1) for p in parameters):
-        return None
-    layers = [p for p in parameters if p.role != "vector"]
-    hidden = [p for p in layers if p.role == "hidden" and _is_layer_weight(p)]
-    if len(layers) < 2 or not hidden or len(hidden[-1].shape) != 2:
-        return None
-    last = hidden[-1]
-    return None if any(_twins(last, other) for other in hidden[:-1]) else last
-
-
-def _is_layer_weight(parameter: Parameter) -> bool:
-    path = _dotted(parameter.name).split(".")
-    return len(path) > 1 and bool(_WEIGHT.fullmatch(path[-1]))
-
-
-def _twins(a: Parameter, b: Parameter) -> bool:
-    """Whether two weights have the same place in two numbered blocks."""
-    first, second = _dotted(a.name).split("."), _dotted(b.name).split(".")
-    blocks = {re.sub(r"_?\d+", "", ".".join(path[:-2])) for path in (first, second)}
-    return a.shape == b.shape and first[-2:] == second[-2:] and len(blocks) == 1
-
-
-def _relaid(parameter: Parameter, layouts: Mapping[str, str]) -> Parameter:
-    """A pattern's layout holds for its matrices, and passes over the biases beside them."""
-    axes = next((axes for pattern, axes in layouts.items() if parameter.matches(pattern)), None)
-    if axes is None or len(parameter.shape) < 2:
-        return parameter
-    letters = axes.lower() if isinstance(axes, str) else ""
+def _relaid(parameter: Parameter, axes: str) -> Parameter:
+    letters = axes.lower()
     if len(letters) != len(parameter.shape) or not letters.isalpha() or {"o", "i"} - set(letters):
         raise ValueError(
             f"layouts: {parameter.name} has shape {parameter.shape}, so it needs "
             f"{len(parameter.shape)} letters, one an axis, with 'o' for outputs and 'i' for inputs "
             f"among them ('b' is a batch, any other is spatial); got {axes!r}"
         )
-    role = "hidden" if parameter.role == "vector" else parameter.role
-    doubt = None if parameter.doubt == "layout" else parameter.doubt
-    return replace(parameter, layout=Layout(parameter.shape, letters), role=role, doubt=doubt)
+    if parameter.role == "vector":
+        parameter = replace(parameter, role="hidden", reason="layouts gives it a matrix's axes")
+    doubt = parameter.doubt if parameter.doubt == "role" else None
+    return replace(parameter, layout=Layout(parameter.shape, letters), doubt=doubt)
 
 
-def _recast(parameter: Parameter, roles: Mapping[str, Role]) -> Parameter:
-    """A pattern's role holds for its matrices too, and a bias beside them stays a vector."""
-    pattern = next(filter(parameter.matches, roles), None)
-    if pattern is None or len(parameter.shape) < 2:
-        return parameter
+def _recast(parameter: Parameter, pattern: str, role: Role, has_axes: bool) -> Parameter:
     doubt = None if parameter.doubt == "role" else parameter.doubt
-    return replace(parameter, role=roles[pattern], reason=f"roles has {pattern!r}", doubt=doubt)
+    # Nobody has asked which axes of a table or a bias would be a matrix's inputs.
+    was_no_matrix = parameter.role != "hidden" and not parameter.place.weight
+    if role == "hidden" and was_no_matrix and len(parameter.shape) > 2 and not has_axes:
+        doubt = "layout"
+    return replace(parameter, role=role, reason=f"roles has {pattern!r}", doubt=doubt)

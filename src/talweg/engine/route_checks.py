@@ -1,5 +1,7 @@
 """Says where a recipe would not do to a model what it seems to say, or rests on a guess."""
 
+import glob
+import json
 import warnings
 from collections import defaultdict
 from collections.abc import Sequence
@@ -29,7 +31,7 @@ def check_routes(recipe: Recipe, parameters: Sequence[Parameter], routes: Sequen
     for pattern in recipe.tables:
         _check_table(recipe, pattern, [(p, x) for p, x in routed if p.matches(pattern)], rules)
     _check_splits(recipe, routed, rules)
-    _warn_of_guesses(recipe, [(p, x) for p, x in routed if p.doubt], rules)
+    _warn_of_guesses(recipe, routed, rules)
 
 
 def _check_table(recipe: Recipe, pattern: str, routed: Routed, rules: dict[Route, Rule]) -> None:
@@ -58,7 +60,8 @@ def _check_splits(recipe: Recipe, routed: Routed, rules: dict[Route, Rule]) -> N
     """An element-wise rule treats the parts as separate matrices without being told."""
     for parameter, found in routed:
         layout = split(recipe, parameter).layout
-        if layout.parts and (view := rules[found].view(layout)) and view.parts != layout.parts:
+        asked = layout.parts and layout is not parameter.layout
+        if asked and (view := rules[found].view(layout)) and view.parts != layout.parts:
             raise ValueError(
                 f"overrides: {_name(rules[found])} cannot split {parameter.name}; only Muon, SOAP "
                 "and Shampoo treat the parts of a matrix by themselves"
@@ -66,15 +69,19 @@ def _check_splits(recipe: Recipe, routed: Routed, rules: dict[Route, Rule]) -> N
 
 
 def _warn_of_guesses(recipe: Recipe, routed: Routed, rules: dict[Route, Rule]) -> None:
-    """Only where the guess decides something: under a matrix rule, or in structured pruning."""
+    """Only where the guess decides something.
+
+    A matrix rule treats a matrix and its transpose alike. A split and structured pruning do not.
+    """
     structured = recipe.prune and (recipe.prune.block or recipe.prune.pattern)
     unnamed, unclear = [], []
     for parameter, found in routed:
         as_matrix = isinstance(rules[found], MatrixRule)
         if parameter.doubt == "role" and as_matrix:
             unnamed.append((parameter, rules[found]))
-        elif parameter.doubt == "layout" and (
-            as_matrix or (structured and is_pruned(recipe.prune, parameter))
+        elif parameter.doubt in ("layout", "orientation") and (
+            (as_matrix and (parameter.doubt == "layout" or split(recipe, parameter).layout.parts))
+            or (structured and is_pruned(recipe.prune, parameter))
         ):
             unclear.append(parameter)
     if unnamed:
@@ -86,13 +93,29 @@ def _warn_of_guesses(recipe: Recipe, routed: Routed, rules: dict[Route, Rule]) -
         )
     if unclear:
         first, axes = unclear[0], unclear[0].layout.axes
-        batch = "b" * (len(axes) - 2) + ("oi" if axes[0] == "o" else "io")
+        batch, line = "b" * (len(axes) - 2), _confirmation(unclear, [p for p, _ in routed])
         _warn(
             f"talweg can only guess what the axes of {listed([p.name for p in unclear])} mean. It "
-            f"reads {first.name} {first.shape} as {axes!r}. Confirm that with "
-            f'layouts={{"{first.pattern}": "{axes}"}}, or write "{batch}" for a batch of matrices; '
-            f'if it is no hidden weight, say roles={{"{first.pattern}": "vector"}}'
+            f"reads {first.name} {first.shape} as {axes!r}. Confirm or correct that with "
+            f'layouts={json.dumps(line)}. A batch of matrices is "{batch}oi" with the outputs '
+            f'first, and "{batch}io" with the inputs first. For one that is no hidden weight, say '
+            f"roles={json.dumps({next(iter(line)): 'vector'})}"
         )
+
+
+def _confirmation(unclear: Sequence[Parameter], parameters: Sequence[Parameter]) -> dict[str, str]:
+    """The `layouts` that confirm every guess, and that reach no other parameter."""
+    alike: dict[str, list[Parameter]] = defaultdict(list)
+    for parameter in unclear:
+        alike[parameter.pattern].append(parameter)
+    line = {}
+    for pattern, members in alike.items():
+        axes = {p.layout.axes for p in members}
+        if len(axes) == 1 and [p for p in parameters if p.matches(pattern)] == members:
+            line[pattern] = axes.pop()
+        else:
+            line |= {glob.escape(p.name): p.layout.axes for p in members}
+    return line
 
 
 def _name(rule: Rule) -> str:

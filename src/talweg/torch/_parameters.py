@@ -9,11 +9,9 @@ from torch import Tensor, nn
 
 from talweg.engine.parameters import Hints, Parameter, complete, describe
 from talweg.ops.torch import xp
-from talweg.recipe.overrides import Role
+from talweg.torch._layers import Known, known_parameters
 
 _WRAPPERS = re.compile(r"(?<![^.])(_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)\.")
-_NORMS = (nn.LayerNorm, nn.RMSNorm)
-_TRANSPOSED = (nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
 
 
 def survey(
@@ -23,8 +21,12 @@ def survey(
     if isinstance(source, nn.Module):
         found = of_model(source)
     else:
-        pairs = (x if isinstance(x, tuple) else (unnamed(i), x) for i, x in enumerate(source))
+        members = list(source)
+        pairs = (x if isinstance(x, tuple) else (unnamed(i), x) for i, x in enumerate(members))
         found = of_named(pairs)
+        for position, x in enumerate(members):
+            if isinstance(x, Tensor) and found[x].name == unnamed(position):
+                found[x] = replace(of_unnamed(position, x), names=found[x].names)
     return list(found), complete(list(found.values()), hints)
 
 
@@ -32,27 +34,17 @@ def of_model(model: nn.Module) -> dict[Tensor, Parameter]:
     """Names are those of the bare model, without what DDP or `torch.compile` puts before them."""
     while (inner := unwrap(model)) is not model:
         model = inner
-    found = of_named(model.named_parameters(remove_duplicate=False))
-    for module in model.modules():
-        weight = dict(module.named_parameters(recurse=False)).get("weight")
-        role, axes = _known(module, weight) if weight is not None else (None, None)
-        if weight is not None and (role or axes):
-            found[weight] = _describe(found[weight].names, weight, role, axes)
-    return found
+    known, names = known_parameters(model), _names(model.named_parameters(remove_duplicate=False))
+    return {x: _describe(aliases, x, known.get(id(x), Known())) for x, aliases in names.items()}
 
 
 def of_named(pairs: Iterable[tuple[str, Tensor]]) -> dict[Tensor, Parameter]:
     """A tensor that comes twice is tied, and goes by both names."""
-    names: dict[Tensor, list[str]] = {}
-    for name, tensor in pairs:
-        if not isinstance(tensor, Tensor):
-            raise TypeError(f"only tensors can be optimised, but {name} is {type(tensor).__name__}")
-        names.setdefault(tensor, []).append(without_wrappers(name))
-    return {tensor: _describe(aliases, tensor) for tensor, aliases in names.items()}
+    return {x: _describe(aliases, x, Known()) for x, aliases in _names(pairs).items()}
 
 
 def without_wrappers(name: str) -> str:
-    return _WRAPPERS.sub("", name)
+    return _WRAPPERS.sub("", name) if "_mod" in name else name
 
 
 def unnamed(position: int) -> str:
@@ -92,22 +84,28 @@ def is_flattened(tensor: Tensor) -> bool:
     return any(hasattr(tensor, mark) for mark in ("_is_flat_param", "_fsdp_flattened", "ds_id"))
 
 
-def _known(module: nn.Module, weight: Tensor) -> tuple[Role | None, str | None]:
-    if weight.ndim < 2:
-        return None, None
-    if isinstance(module, nn.Embedding | nn.EmbeddingBag):
-        return "embedding", None
-    if isinstance(module, _NORMS):
-        return "vector", None
-    if isinstance(module, _TRANSPOSED) or type(module).__name__ == "Conv1D":  # of transformers
-        return None, "io" + "k" * (weight.ndim - 2)
-    return None, None
+def _names(pairs: Iterable[tuple[str, Tensor]]) -> dict[Tensor, list[str]]:
+    names: dict[Tensor, list[str]] = {}
+    for name, tensor in pairs:
+        if not isinstance(tensor, Tensor):
+            raise TypeError(f"only tensors can be optimised, but {name} is {type(tensor).__name__}")
+        names.setdefault(tensor, []).append(without_wrappers(name))
+    return names
 
 
-def _describe(
-    names: Sequence[str], tensor: Tensor, role: Role | None = None, axes: str | None = None
-) -> Parameter:
+def _describe(names: Sequence[str], tensor: Tensor, known: Known) -> Parameter:
     if nn.parameter.is_lazy(tensor):
         raise ValueError(f"{names[0]} has no shape yet; run the model once to make its lazy layers")
-    shape, dtype, device = tensor.shape, xp.dtype(tensor), str(tensor.device)
-    return describe(names, shape, dtype, channels_last=False, axes=axes, role=role, device=device)
+    parameter = describe(
+        names,
+        tensor.shape,
+        xp.dtype(tensor),
+        channels_last=False,
+        axes=known.axes,
+        role=known.role,
+        device=str(tensor.device),
+        reason=known.reason,
+    )
+    if parameter.role == "hidden" and known.reason:
+        return replace(parameter, reason=known.reason, doubt=known.doubt)
+    return parameter

@@ -1,0 +1,186 @@
+"""Finds the output layers that are not named like a head themselves.
+
+There is no forward pass to follow, so a layer is taken to feed another if it has as many outputs
+as the other has inputs.
+"""
+
+import itertools
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING, TypeAlias
+
+from talweg.engine.experts import ROUTES
+from talweg.engine.names import Path, any_of, parse, word
+from talweg.pruning.patterns import channels
+
+if TYPE_CHECKING:
+    from talweg.engine.parameters import Parameter
+
+Layers: TypeAlias = dict[int, "Parameter"]
+
+_HEAD = re.compile(
+    r"(?!pre_|conv_head|multi_head)(\w+_)?(heads?|classifiers?|predictions|predictor|router(_mlp)?)"
+    r"|cls|score|qa_outputs|\w*(class|box)_embed|logit_fc"
+)
+_ATTENTION = any_of("attn|attention|query|key|qkv|[qkv]_proj")
+_ROUTER = any_of("router|gate|gating")
+_INNER = any_of("attn|attention|mlp|ffn|ff|feed_forward|experts?")
+_BLOCKS = re.compile(r"(\w+_)?(layers?|blocks?)|h|stages")
+_OUTPUT = re.compile(
+    any_of(r"out|outputs?|final|readout|logits?|scores?|pred\w*|ctc|heads?|classifier").pattern
+    + r"|^(decoder|seq_relationship|(text|visual|vision|image|audio)_projection)$"
+)
+
+
+def revisions(parameters: Sequence["Parameter"]) -> Iterator[tuple[int, "Parameter"]]:
+    """Each hidden layer that turns out to be a head, by its index."""
+    layers = {i: x for i, x in enumerate(parameters) if _is_layer(x)}
+    tied, modules = _tied_heads(parameters), _head_modules(layers)
+    found = dict.fromkeys(_unfed(layers), "it is an output that no other layer takes")
+    for path, members in modules.items():
+        if not any(x[: len(path)] == path for x in tied):
+            found |= dict.fromkeys(_outputs_of(members, path), "it is the output of a head")
+    if not tied and not any(map(_is_head, parameters)):
+        last = _last(parameters, layers)
+        if not any(last in x and x.keys() & found for x in modules.values()) and last is not None:
+            found[last] = "it is the last layer"
+    found = dict.fromkeys(_beside_the_last(layers, found), "it is beside the last layer") | found
+    for index, reason in found.items():
+        if parameters[index].role == "hidden":
+            yield index, replace(parameters[index], role="head", reason=reason, doubt=None)
+
+
+def _is_layer(parameter: "Parameter") -> bool:
+    """A convolution from many channels to one is a layer, though it has a vector's shape."""
+    name = parameter.place
+    if parameter.role == "vector":
+        return bool(name.weight) and len(parameter.shape) > 2 and _sizes(parameter)[1] > 1
+    return not name.adapter and bool(name.weight or "b" in parameter.layout.axes)
+
+
+def _is_head(parameter: "Parameter") -> bool:
+    """Whether it is an output of the model, which a router is not."""
+    name = parameter.place
+    return (
+        parameter.role == "head"
+        and parameter.reason != ROUTES
+        and not _ROUTER.search(f"{name.parent}.{name.own}")
+    )
+
+
+def _tied_heads(parameters: Sequence["Parameter"]) -> list[Path]:
+    """The layers that share an embedding's weight.
+
+    A list of parameters has that weight only once, and leaves such a layer just its bias.
+    """
+    tables = [x for x in parameters if x.role == "embedding"]
+    tied = [parse(name).layer for x in tables for name in x.names[1:]]
+    sizes = {x.shape[:1] for x in tables}
+    biases = [x.path[:-1] for x in parameters if x.shape in sizes and x.place.own == "bias"]
+    members = Counter(x.path[:-1] for x in parameters) if biases else Counter()
+    layers = {x.place.layer for x in parameters}
+    return tied + [x for x in biases if x and members[x] == 1 and x not in layers]
+
+
+def _head_modules(layers: Layers) -> dict[Path, Layers]:
+    """The layers of each module that is named like a head, or is in a list that is."""
+    owners = {x: _head_module(x) for x in {layer.place.layer[:-1] for layer in layers.values()}}
+    modules: dict[Path, Layers] = defaultdict(dict)
+    for index, layer in layers.items():
+        path = layer.place.layer
+        if owner := owners[path[:-1]]:
+            is_list = word(owner[-1]).endswith(("heads", "classifiers"))
+            modules[path[: len(owner) + is_list]][index] = layer
+    # A head that ends in another has no output of its own.
+    ends = {path: max(members) for path, members in modules.items()}
+    outer = {x[:i] for x in ends for i in range(len(x)) if ends.get(x[:i], ends[x]) < ends[x]}
+    return {path: members for path, members in modules.items() if path not in outer}
+
+
+def _head_module(path: Path) -> Path:
+    for end in range(len(path), 0, -1):
+        if _HEAD.fullmatch(word(path[end - 1])):
+            of_attention = "head" in word(path[end - 1]) and _ATTENTION.search(_words(path[:end]))
+            return () if of_attention else path[:end]
+    return ()
+
+
+def _outputs_of(members: Layers, module: Path) -> list[int]:
+    """The layers of a head that feed none of its later ones. Its square layers are transforms."""
+    inside = {i: x.place.layer[len(module) :] for i, x in members.items()}
+    if any(x.role == "head" or _ATTENTION.search(_words(inside[i])) for i, x in members.items()):
+        return []
+    last, outputs, taken = max(members), [], set[float]()
+    for index, layer in reversed(members.items()):
+        size, inputs = _sizes(layer)
+        is_dense = len(layer.shape) == 2 and not _in_block(inside[index][:-1])
+        is_last = layer.shape == members[last].shape
+        feeds = size in taken or size / 2 in taken  # a gated unit passes on half
+        if not inside[index] or ((is_dense or is_last) and size != inputs and not feeds):
+            outputs.append(index)
+        taken.add(inputs)
+    return outputs
+
+
+def _unfed(layers: Layers) -> Iterator[int]:
+    """Dense layers outside the blocks that feed none, and have an output's name or size."""
+    taken = {_sizes(x)[1] for x in layers.values() if x.role != "embedding"}
+    tables = [x.shape[0] for x in layers.values() if x.role == "embedding" and len(x.shape) == 2]
+    vocabulary = max(tables, default=0)
+    for index, layer in layers.items():
+        name, size = layer.place, layer.layout.dims[1]
+        if len(layer.shape) == 2 and size not in taken and not _INNER.search(name.parent):
+            is_output = size == vocabulary or _OUTPUT.search(name.own)
+            if is_output and not _in_block(name.layer[:-1]):
+                yield index
+
+
+def _last(parameters: Sequence["Parameter"], layers: Layers) -> int | None:
+    """The last layer, if it is dense, follows another, and does not end a block."""
+    trunk = {i: x for i, x in layers.items() if x.role != "embedding"}
+    if not trunk or sum(x.role != "vector" for x in parameters) < 2:
+        return None
+    index, last = trunk.popitem()
+    path = last.place.layer
+    in_block = _in_block(path[:-2]) or "experts" in path or last.place.own.endswith("_transform")
+    if len(last.shape) != 2 or in_block or any(_twins(last, x) for x in trunk.values()):
+        return None
+    return index
+
+
+def _beside_the_last(layers: Layers, heads: dict[int, str]) -> list[int]:
+    """Narrow layers that end a model side by side on one trunk, as a policy and a value do."""
+    order = list(reversed(layers))
+    if not order or not (order[0] in heads or _is_head(layers[order[0]])):
+        return []
+    module, width = layers[order[0]].place.layer[:-1], _sizes(layers[order[0]])[1]
+    for count, index in enumerate(order):
+        layer, (size, inputs) = layers[index], _sizes(layers[index])
+        is_sibling = len(layer.shape) == 2 and layer.place.layer[:-1] == module and layer.place.own
+        if not (is_sibling and size < inputs == width):
+            return order[:count] if size == width else []
+    return []
+
+
+def _in_block(path: Path) -> bool:
+    """Whether the path goes through something like "layers.3" or "block_3"."""
+    pairs = itertools.pairwise(("", *path))
+    return any(x[-1:].isdigit() and _BLOCKS.fullmatch(word(x) or word(up)) for up, x in pairs)
+
+
+def _twins(a: "Parameter", b: "Parameter") -> bool:
+    """Whether two weights have the same place in two numbered blocks."""
+    first, second = a.place.layer, b.place.layer
+    alike = a.shape == b.shape and first[-1] == second[-1]
+    return alike and len({re.sub(r"_?\d+", "", ".".join(x[:-1])) for x in (first, second)}) == 1
+
+
+def _sizes(layer: "Parameter") -> tuple[int, int]:
+    """Its outputs, and its inputs without the spatial axes."""
+    return layer.layout.dims[1], channels(layer.layout)
+
+
+def _words(path: Path) -> str:
+    return ".".join(map(word, path))
