@@ -8,32 +8,45 @@ import re
 from collections import defaultdict
 from collections.abc import Sequence
 
+from talweg.engine.experts import FUSED
+from talweg.engine.names import Path
 from talweg.engine.parameters import Parameter
-
-Path = tuple[str, ...]
+from talweg.engine.roles import is_expert
 
 _FIRST, _LAST = ("<first>",), ("<last>",)
 _NUMBER = re.compile(r"_?\d+$")
 _LISTS = re.compile(r"layers|\w*blocks|stages|h|\d+")  # whose numbered members are layers too
 _INPUT = re.compile(r"embed|stem|token|(^|_)(in|input|pos)(_|$)", re.IGNORECASE)
+_OUTPUT = re.compile(r"^final|^(project|proj)_out$")  # OPT declares these before its blocks
 
 
 def depths(parameters: Sequence[Parameter]) -> list[int]:
     """0 for the last layer, 1 for the one below it, and so on. They are given input first."""
-    blocks = _blocks([parameter.path for parameter in parameters])
+    blocks = _blocks([_path(parameter) for parameter in parameters])
     for parameter, block in zip(parameters, blocks, strict=True):
         _check(parameter, block)
     if not any(blocks):  # each module is a layer then
-        blocks = [parameter.path[:-1] or parameter.path for parameter in parameters]
+        blocks = list(map(_module, parameters))
     layers = _layers(parameters, blocks)
     order = sorted(dict.fromkeys(layers), key=lambda x: (x == _LAST) - (x == _FIRST))
     below = {layer: depth for depth, layer in enumerate(reversed(order))}
     return [below[layer] for layer in layers]
 
 
+def _path(parameter: Parameter) -> Path:
+    """An adapter's and a parametrised weight's is that of the weight itself."""
+    name = parameter.place
+    return (*name.layer, name.weight) if name.weight else name.layer
+
+
+def _module(parameter: Parameter) -> Path:
+    path = _path(parameter)
+    return path[:-1] or path
+
+
 def _layers(parameters: Sequence[Parameter], blocks: Sequence[Path]) -> list[Path]:
     """A module that has only vectors, such as a norm, joins the layer before it."""
-    modules = [block or p.path[:-1] or p.path for p, block in zip(parameters, blocks, strict=True)]
+    modules = [block or _module(p) for p, block in zip(parameters, blocks, strict=True)]
     roles: dict[Path, set[str]] = defaultdict(set)
     for parameter, module in zip(parameters, modules, strict=True):
         roles[module] |= {parameter.role} - {"vector"}
@@ -42,6 +55,8 @@ def _layers(parameters: Sequence[Parameter], blocks: Sequence[Path]) -> list[Pat
     for index, (module, block) in enumerate(zip(modules, blocks, strict=True)):
         if "hidden" not in roles[module] and roles[module]:
             layers.append(_LAST if "head" in roles[module] else _FIRST)
+        elif not block and index < inside[0] and _OUTPUT.search(module[-1]):
+            layers.append(_LAST)
         elif not block and (index < inside[0] or any(map(_INPUT.search, module))):
             layers.append(_FIRST)
         elif not block and index > inside[-1]:
@@ -70,7 +85,13 @@ def _blocks(paths: Sequence[Path]) -> list[Path]:
                 end = i
         return path[: end + 1]
 
-    return list(map(block, paths))
+    blocks = list(map(block, paths))
+    if any(x and x[-1].isdigit() and x[1:] for x in blocks):
+        # Beside a list of blocks, a lone "conv2" or "linear_1" is part of a stem or of a head.
+        lone = {x for x in blocks if x and not any(map(str.isdigit, x))}
+        lone -= {x for x, path in zip(blocks, paths, strict=True) if len(path) > len(x) + 1}
+        return [() if x in lone else x for x in blocks]
+    return blocks
 
 
 def _check(parameter: Parameter, block: Path) -> None:
@@ -79,7 +100,8 @@ def _check(parameter: Parameter, block: Path) -> None:
             "layer_decay finds the layers by their names, and these parameters have none: give the "
             "optimiser the model, or its named parameters"
         )
-    if "b" in parameter.layout.axes and not block:
+    is_experts = parameter.reason == FUSED or is_expert(parameter.place)
+    if "b" in parameter.layout.axes and not block and not is_experts:
         raise ValueError(
             f"layer_decay needs a tensor for each layer, but {parameter.name} {parameter.shape} "
             "stacks several, as nn.scan does"

@@ -4,6 +4,7 @@ A router has one output for each expert, and its inputs are the experts' own. So
 which layer is the router, and the router which way round the experts are stored.
 """
 
+import math
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -17,10 +18,12 @@ from talweg.layout import Layout
 if TYPE_CHECKING:
     from talweg.engine.parameters import Parameter
 
+FUSED = "it holds a matrix for each expert"
 ROUTES = "it has an output for each of the experts beside it"
 
 _GATE = re.compile(r"(^|_)(gate|gating|router|routing|wg)(_(net\w*|layer|linear|weights?))?$")
 _DOWN = re.compile(r"down|(^|_)(out|output|wo|c_proj)(_|$)|2$")
+_NUMBER = re.compile(r"(?:^|_)(\d+)$")
 _BIAS = re.compile(r"b|b_\w+|\w+_b")
 
 Revisions = Iterator[tuple[int, "Parameter"]]
@@ -51,22 +54,22 @@ def revisions(parameters: Sequence["Parameter"]) -> Revisions:
 def _counts(matrices: Sequence["Parameter"]) -> dict[Path, dict[int, bool]]:
     """For each module, how many experts it may have, and whether they are known to be experts."""
     counts: dict[Path, dict[int, bool]] = defaultdict(dict)
-    lists: dict[tuple[Path, str], set[str]] = defaultdict(set)
     for matrix in matrices:
         layer = matrix.place.layer
         if len(matrix.shape) == 3 and (matrix.doubt or matrix.layout.axes[0] == "b"):
             named = is_expert(matrix.place) or matrix.doubt == "orientation"
             for module in (layer[:-1], layer[:-2]):
                 counts[module][matrix.shape[0]] = named
-    for path in {matrix.place.layer[:end] for matrix in matrices for end in (None, -1, -2)}:
-        if path and path[-1][-1:].isdigit():
-            nested = len(path) > 1 and word(path[-1]) in ("", "expert")
-            if nested:
-                lists[path[:-2], word(path[-2])].add(path[-1])
-            lists[path[:-1], word(path[-1])].add(path[-1])
-    for (module, kind), members in lists.items():
-        if kind and len(members) > 1:
-            counts[module][len(members)] = counts[module].get(len(members)) or "expert" in kind
+    lengths: dict[tuple[Path, str], int] = defaultdict(int)
+    for layer in {x.place.layer[:end] for x in matrices for end in (None, -1, -2)}:
+        if layer and (number := _NUMBER.search(layer[-1])):
+            in_list = not word(layer[-1]) or layer[-2:-1] == ("experts",)
+            module = layer[:-1] if in_list else layer
+            key = module[:-1], word(module[-1]) if module else ""
+            lengths[key] = max(lengths[key], int(number[1]) + 1)
+    for (module, kind), length in lengths.items():
+        if kind and length > 1:
+            counts[module][length] = counts[module].get(length) or "expert" in kind
     return counts
 
 
@@ -119,7 +122,7 @@ def _batches(members: dict[int, "Parameter"], router: tuple[int, int] | None) ->
     for index, batch in batches.items():
         guess = "boi" if batch.layout.axes.index("o") < batch.layout.axes.index("i") else "bio"
         layout = Layout(batch.shape, axes or guess)
-        reason = "it holds a matrix for each expert" if router else "it is a batch of matrices"
+        reason = FUSED if router else "it is a batch of matrices"
         batch = replace(batch, layout=layout, reason=reason, doubt=None)
         yield index, batch if axes else replace(batch, doubt="orientation")
 
@@ -128,6 +131,10 @@ def _orientation(
     batches: Sequence["Parameter"], biases: Sequence["Parameter"], width: int | None
 ) -> str | None:
     """One module stores all its experts the same way round, so one that is not square tells."""
+    if len(batches) == 2:  # a fused gate and up projection has twice the down projection's inputs
+        down, up = sorted((x.shape[1:] for x in batches), key=math.prod)
+        if up in ((2 * down[1], down[0]), (down[1], 2 * down[0])):
+            return "boi" if up[1] == down[0] else "bio"
     for position, batch in enumerate(batches):
         _, rows, columns = batch.shape
         stem = _stem(batch.place)
@@ -153,4 +160,4 @@ def _flattened(members: dict[int, "Parameter"], count: int, width: int) -> Revis
         fits = matrix.shape[1:] == (width,) and rows > 1 and not remainder
         if fits and matrix.role == "hidden" and matrix.layout.axes == "oi":
             layout = replace(matrix.layout, parts=(rows,) * count)
-            yield index, replace(matrix, layout=layout, reason="it holds a matrix for each expert")
+            yield index, replace(matrix, layout=layout, reason=FUSED)

@@ -39,9 +39,11 @@ def revisions(parameters: Sequence["Parameter"]) -> Iterator[tuple[int, "Paramet
     layers = {i: x for i, x in enumerate(parameters) if _is_layer(x)}
     tied, modules = _tied_heads(parameters), _head_modules(layers)
     found = dict.fromkeys(_unfed(layers), "it is an output that no other layer takes")
+    following = dict(zip(layers, list(layers.values())[1:], strict=False))
     for path, members in modules.items():
         if not any(x[: len(path)] == path for x in tied):
-            found |= dict.fromkeys(_outputs_of(members, path), "it is the output of a head")
+            outputs = _outputs_of(members, path, following.get(max(members)))
+            found |= dict.fromkeys(outputs, "it is the output of a head")
     if not tied and not any(map(_is_head, parameters)):
         last = _last(parameters, layers)
         if not any(last in x and x.keys() & found for x in modules.values()) and last is not None:
@@ -107,12 +109,14 @@ def _head_module(path: Path) -> Path:
     return ()
 
 
-def _outputs_of(members: Layers, module: Path) -> list[int]:
-    """The layers of a head that feed none of its later ones. Its square layers are transforms."""
+def _outputs_of(members: Layers, module: Path, following: "Parameter | None") -> list[int]:
+    """The layers of a head that feed no later layer. Its square layers are transforms."""
     inside = {i: x.place.layer[len(module) :] for i, x in members.items()}
     if any(x.role == "head" or _ATTENTION.search(_words(inside[i])) for i, x in members.items()):
         return []
     last, outputs, taken = max(members), [], set[float]()
+    if following and following.role != "embedding" and len(members[last].shape) > 2:
+        taken.add(_sizes(following)[1])  # convolutional nets also call a stem or a neck "head"
     for index, layer in reversed(members.items()):
         size, inputs = _sizes(layer)
         is_dense = len(layer.shape) == 2 and not _in_block(inside[index][:-1])

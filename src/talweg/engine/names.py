@@ -2,12 +2,12 @@
 
 import functools
 import re
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple, Self, TypeAlias
 
 Path: TypeAlias = tuple[str, ...]
 
 _WEIGHTS = ("weight", "kernel", "w")
-_MARKS = ("original", "weight_", "base_layer", "modules_to_save")
+_WRAPPED = re.compile("original|weight_|base_layer|modules_to_save")
 _PEFT = re.compile(r"(?<![^.])(base_layer|original_module|modules_to_save\.[^.]+)\.")
 _PARAMETRISED = re.compile(r"parametrizations\.(\w+)\.original\d*$|(weight)_(?:v|orig)$")
 _ADAPTER = re.compile(r"(?<![^.])lora_?(embedding_)?(a|b|down|up)(\.|$)", re.IGNORECASE)
@@ -22,20 +22,19 @@ class Name(NamedTuple):
         layer: The path of the layer whose weight it is, or of any other parameter itself.
         weight: What the layer calls it, such as "kernel". Empty if it is no layer's weight.
         adapter: Whether it is a factor of a low-rank adapter on that layer.
+        own: The last part of `layer`, as a `word`.
+        parent: The part before that.
     """
 
     layer: Path
-    weight: str = ""
-    adapter: bool = False
+    weight: str
+    adapter: bool
+    own: str
+    parent: str
 
-    @property
-    def own(self) -> str:
-        """The last part of `layer`, as a `word`."""
-        return word(self.layer[-1])
-
-    @property
-    def parent(self) -> str:
-        return word(self.layer[-2]) if self.layer[1:] else ""
+    @classmethod
+    def of(cls, layer: Path, weight: str = "", adapter: bool = False) -> Self:
+        return cls(layer, weight, adapter, word(layer[-1]), word(layer[-2]) if layer[1:] else "")
 
 
 def is_gain(name: str) -> bool:
@@ -43,15 +42,18 @@ def is_gain(name: str) -> bool:
     return name.endswith(("weight_g", ".original0"))
 
 
+@functools.lru_cache(maxsize=1 << 16)  # every pass over a model asks again
 def parse(name: str) -> Name:
     name = dotted(name)
-    if any(mark in name for mark in _MARKS):
+    if _WRAPPED.search(name):
         name = _PEFT.sub("", name)
         name = _PARAMETRISED.sub(lambda found: found[1] or found[2], name)
     if "lora" in name.lower() and (adapter := _ADAPTER.search(name)):
-        return Name(tuple(name[: adapter.start()].rstrip(".").split(".")), "weight", adapter=True)
+        return Name.of(
+            tuple(name[: adapter.start()].rstrip(".").split(".")), "weight", adapter=True
+        )
     path = tuple(name.split("."))
-    return Name(path[:-1], path[-1]) if path[1:] and path[-1] in _WEIGHTS else Name(path)
+    return Name.of(path[:-1], path[-1]) if path[1:] and path[-1] in _WEIGHTS else Name.of(path)
 
 
 def dotted(name: str) -> str:

@@ -9,7 +9,6 @@ import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
-from functools import cached_property
 from typing import Literal, Self, TypeVar
 
 from talweg._config import convert, suggest
@@ -54,7 +53,7 @@ class Parameter:
     def path(self) -> tuple[str, ...]:
         return tuple(dotted(self.name).split("."))
 
-    @cached_property
+    @property
     def place(self) -> Name:
         return parse(self.name)
 
@@ -107,24 +106,31 @@ def describe(
     axes: str | None = None,
     role: Role | None = None,
     device: str = "",
-    reason: str = "its layer's type says so",
+    reason: str = "",
 ) -> Parameter:
     """Guess from the names and the shape whatever the driver does not know for certain.
 
     `channels_last` says that the framework has (..., in, out) where torch has (out, in, ...).
     `axes` without a `role` mark the weight of a dense layer or a convolution, which no name makes
-    a table or a norm. `reason` goes with `role`.
+    a table or a norm. `reason` says where the driver has either of them from.
     """
     shape, name = tuple(map(int, shape)), parse(names[0])
     if is_gain(names[0]) and sum(size > 1 for size in shape) < 2:
         role, reason = "vector", "it is the gain of a weight norm"
     elif role is None:
-        found = [role_of(x, shape, axes is not None) for x in (name, *map(parse, names[1:]))]
-        role, reason = next((x for x in found if x[0] == "embedding"), found[0])
+        role, by_name = role_of(name, shape, axes is not None)
+        for other in names[1:]:  # a head that is tied to an embedding may come first
+            if (
+                role != "embedding"
+                and role_of(parse(other), shape, axes is not None)[0] == "embedding"
+            ):
+                role, by_name = "embedding", "it is tied to an embedding"
+        reason = reason if reason and role == "hidden" else by_name
     sure = True
     if axes is None:
         axes, sure = axes_of(name, shape, role, channels_last)
     doubt: Literal["layout"] | None = None if sure or role != "hidden" else "layout"
+    reason = reason or "its layer's type says so"
     return Parameter(tuple(names), Layout(shape, axes), dtype, role, device, reason, doubt)
 
 

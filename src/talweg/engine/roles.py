@@ -20,7 +20,7 @@ _STATE_SPACE = re.compile(
 )
 _ROUTER = re.compile(r"(^|_)router(_weights?|_kernel|_logits|_proj)?$")
 _HEAD = re.compile(
-    r"(?!pre_|conv_head|multi_head)(\w+_)?(head|classifier|logits|unembed(ding)?)|embed_out"
+    r"(?!pre_|conv_head|multi_head|talking)(\w+_)?(head|classifier|logits|unembed(ding)?)|embed_out"
 )
 _EMBEDDING = re.compile(r"embed|(^|_)(embs?|wte|wpe)($|_)")
 _INPUT_LAYER = re.compile(r"(embed(ding|der)?s?|(^|_)emb|patch_proj\w*|pos_(\w_)?bias)$")
@@ -44,14 +44,13 @@ _EXPERTS = re.compile(r"expert|(^|_)mo_?e($|_)")
 
 def role_of(name: Name, shape: Shape, is_layer: bool) -> tuple[Role, str]:
     """The role, and the reason for it. `is_layer` says that it is known to multiply an input."""
-    long_axes = sum(size > 1 for size in shape)
     if len(shape) < 2:
         return "vector", "it has one axis" if shape else "it is a scalar"
-    if long_axes < 2 < len(shape):
+    if len(shape) > 2 and sum(size > 1 for size in shape) < 2:
         return "vector", "only one of its axes is longer than 1"
     if not name.weight:
         if not name.own and name.parent:  # one of a list of parameters
-            name = Name(name.layer[:-1])
+            name = Name.of(name.layer[:-1])
         broadcast = shape[0] == 1 and (len(shape) > 2 or "_" in name.own)
         return _role_of_bare(name.own, name.parent, broadcast)
     if name.adapter:

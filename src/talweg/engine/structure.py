@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
@@ -15,17 +15,37 @@ if TYPE_CHECKING:
     from talweg.engine.parameters import Parameter
 
 _STATE_SPACE = re.compile(r"ssm|mamba|^s4|^s5", re.IGNORECASE)
+_EXPERT_NUMBER = re.compile(r"experts[./](?:expert_)?\d+(?=[./])")
 _SYSTEM = ("A", "B", "C", "D", "Ds")  # of x′ = Ax + Bu, y = Cx + Du
 _KEYS = ("key", "keys", "k", "value")
 
 
 def revised(parameters: Sequence["Parameter"]) -> list["Parameter"]:
-    """The parameters of one model, given input first. Each pass sees what the earlier found."""
-    found = list(parameters)
+    """The parameters of one model, given input first. Each pass sees what the earlier found.
+
+    A model may list tens of thousands of experts, so the last of each list stands for the others.
+    """
+    keys = [_kind(index, parameter) for index, parameter in enumerate(parameters)]
+    last = dict(zip(keys, parameters, strict=True))
+    found = list(last.values())
     for revisions in (_by_siblings, experts.revisions, heads.revisions, _adapters):
         for index, parameter in list(revisions(found)):
             found[index] = parameter
-    return found
+    changed = {
+        key: new for (key, old), new in zip(last.items(), found, strict=True) if new is not old
+    }
+    return [
+        replace(changed[key], names=x.names, dtype=x.dtype, device=x.device)
+        if key in changed
+        else x
+        for key, x in zip(keys, parameters, strict=True)
+    ]
+
+
+def _kind(index: int, parameter: "Parameter") -> Hashable:
+    """The same for a parameter's twins in the other experts of a list, and for no other."""
+    around = _EXPERT_NUMBER.split(parameter.name)
+    return (*around, parameter.shape, parameter.role) if around[1:] else index
 
 
 def _by_siblings(parameters: Sequence["Parameter"]) -> Iterator[tuple[int, "Parameter"]]:

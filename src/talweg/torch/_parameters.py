@@ -12,6 +12,7 @@ from talweg.ops.torch import xp
 from talweg.torch._layers import Known, known_parameters
 
 _WRAPPERS = re.compile(r"(?<![^.])(_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)\.")
+_UNKNOWN = Known()
 
 
 def survey(
@@ -35,12 +36,12 @@ def of_model(model: nn.Module) -> dict[Tensor, Parameter]:
     while (inner := unwrap(model)) is not model:
         model = inner
     known, names = known_parameters(model), _names(model.named_parameters(remove_duplicate=False))
-    return {x: _describe(aliases, x, known.get(id(x), Known())) for x, aliases in names.items()}
+    return {x: _describe(aliases, x, known.get(id(x), _UNKNOWN)) for x, aliases in names.items()}
 
 
 def of_named(pairs: Iterable[tuple[str, Tensor]]) -> dict[Tensor, Parameter]:
     """A tensor that comes twice is tied, and goes by both names."""
-    return {x: _describe(aliases, x, Known()) for x, aliases in _names(pairs).items()}
+    return {x: _describe(aliases, x, _UNKNOWN) for x, aliases in _names(pairs).items()}
 
 
 def without_wrappers(name: str) -> str:
@@ -106,6 +107,6 @@ def _describe(names: Sequence[str], tensor: Tensor, known: Known) -> Parameter:
         device=str(tensor.device),
         reason=known.reason,
     )
-    if parameter.role == "hidden" and known.reason:
-        return replace(parameter, reason=known.reason, doubt=known.doubt)
+    if known.doubt and parameter.role == "hidden":
+        return replace(parameter, doubt=known.doubt)
     return parameter
