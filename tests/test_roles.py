@@ -232,7 +232,9 @@ class Mixture(nn.Module):
 
 
 @pytest.mark.filterwarnings("error")
-@pytest.mark.parametrize("rule", [tw.Muon(0.02), tw.SOAP(0.02), tw.Shampoo(0.02)], ids=lambda x: x.name)
+@pytest.mark.parametrize(
+    "rule", [tw.Muon(0.02), tw.SOAP(0.02), tw.Shampoo(0.02)], ids=lambda x: x.name
+)
 def test_fused_experts_train_like_separate_ones(rule):
     def trained(storage):
         model = Mixture(storage).double()

@@ -86,6 +86,7 @@ def _routing(matrix: "Parameter", counts: dict[Path, dict[int, bool]]) -> tuple[
     name, beside = matrix.place, counts.get(_home(matrix.place), {})
     is_gate = bool(_GATE.search(name.own) or _GATE.search(name.parent))
     is_router = matrix.reason == ROUTER or (is_gate and matrix.role == "head")
+    is_router |= name.parent == "router" and name.own in ("layer", "linear", "proj", "gate")
     if matrix.role in ("vector", "embedding") or not (is_router or beside):
         return None
     _, outputs, inputs = matrix.layout.dims

@@ -26,11 +26,12 @@ _HEAD = re.compile(
 )
 _ATTENTION = any_of("attn|attention|query|key|qkv|[qkv]_proj")
 _ROUTER = any_of("router|gate|gating")
+_TOWER = re.compile(r"(text|visual|vision|image|audio)_proj(ection)?")
 _INNER = any_of("attn|attention|mlp|ffn|ff|feed_forward|experts?")
 _BLOCKS = re.compile(r"(\w+_)?(layers?|blocks?)|h|stages")
 _OUTPUT = re.compile(
     any_of(r"out|outputs?|final|readout|logits?|scores?|pred\w*|ctc|heads?|classifier").pattern
-    + r"|^(decoder|seq_relationship|(text|visual|vision|image|audio)_projection)$"
+    + r"|^(decoder|seq_relationship)$"
 )
 
 
@@ -132,7 +133,7 @@ def _unfed(layers: Layers) -> Iterator[int]:
     """Dense layers outside the blocks that feed none, and have an output's name or size."""
     taken = {_sizes(x)[1] for x in layers.values() if x.role != "embedding"}
     tables = [x.shape[0] for x in layers.values() if x.role == "embedding" and len(x.shape) == 2]
-    vocabulary = max(tables, default=0)
+    vocabulary = max(tables, default=0) * (not any(map(_is_head, layers.values())))
     for index, layer in layers.items():
         name, size = layer.place, layer.layout.dims[1]
         if len(layer.shape) == 2 and size not in taken and not _INNER.search(name.parent):
@@ -155,11 +156,18 @@ def _last(parameters: Sequence["Parameter"], layers: Layers) -> int | None:
 
 
 def _beside_the_last(layers: Layers, heads: dict[int, str]) -> list[int]:
-    """Narrow layers that end a model side by side on one trunk, as a policy and a value do."""
+    """Layers that end a model side by side.
+
+    A policy and a value are narrow layers on one trunk. CLIP projects two trunks into one space.
+    """
     order = list(reversed(layers))
     if not order or not (order[0] in heads or _is_head(layers[order[0]])):
         return []
-    module, width = layers[order[0]].place.layer[:-1], _sizes(layers[order[0]])[1]
+    last = layers[order[0]]
+    module, (outputs, width) = last.place.layer[:-1], _sizes(last)
+    towers = [i for i in order[:2] if _TOWER.fullmatch(layers[i].place.own)]
+    if len(towers) == 2 and _sizes(layers[towers[1]])[0] == outputs:
+        return towers
     for count, index in enumerate(order):
         layer, (size, inputs) = layers[index], _sizes(layers[index])
         is_sibling = len(layer.shape) == 2 and layer.place.layer[:-1] == module and layer.place.own

@@ -9,6 +9,7 @@ from talweg.recipe.overrides import Role
 
 ROUTER = "it is named like a router"
 STATE_SPACE = "it belongs to a state-space layer"
+ATTENTION = ("attn", "attention")
 TABLE = "it is named like a table"
 
 _BIAS = re.compile(r"(^|_)bias(es)?(_[a-z]{1,2})*$")
@@ -23,7 +24,9 @@ _HEAD = re.compile(
     r"(?!pre_|conv_head|multi_head|talking)(\w+_)?(head|classifier|logits|unembed(ding)?)|embed_out"
 )
 _EMBEDDING = re.compile(r"embed|(^|_)(embs?|wte|wpe)($|_)")
-_INPUT_LAYER = re.compile(r"(embed(ding|der)?s?|(^|_)emb|patch_proj\w*|pos_(\w_)?bias)$")
+_INPUT_LAYER = re.compile(
+    r"((?<!decoder_)embed(ding|der)?s?|(^|_)emb|patch_proj\w*|pos_(\w_)?bias)$"
+)
 _DETECTION = re.compile(r"(class|box)_embed$")  # DETR's names for its heads
 _PATCHES = re.compile(r"patch_?embed|embed_patch|^embedder$")
 _PROJECTION = re.compile(r"proj|linear|dense|mapping|transform|conv|mix|mlp|(^|_)(fc|to)($|_)")
@@ -108,7 +111,7 @@ def _role_of_layer(own: str, parent: str, is_layer: bool) -> tuple[Role, str]:
     """A dense layer or a convolution is an embedding only where it takes in the raw input."""
     if _ROUTER.search(own):
         return "head", ROUTER
-    if _HEAD.fullmatch(own) or _DETECTION.search(own):
+    if (_HEAD.fullmatch(own) and not parent.endswith(ATTENTION)) or _DETECTION.search(own):
         return "head", ROUTER if _ROUTER.search(parent) else "it is named like a head"
     if _INPUT_LAYER.search(own) or _PATCHES.search(parent):
         return "embedding", "it is named like an embedding"

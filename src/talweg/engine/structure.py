@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from talweg.engine import experts, heads
 from talweg.engine.names import Path
-from talweg.engine.roles import STATE_SPACE, TABLE, adapted
+from talweg.engine.roles import ATTENTION, STATE_SPACE, TABLE, adapted
 from talweg.layout import Layout
 
 if TYPE_CHECKING:
@@ -80,7 +80,7 @@ def _by_siblings(parameters: Sequence["Parameter"]) -> Iterator[tuple[int, "Para
 def _has_heads(parameter: "Parameter", siblings: dict[str, "Parameter"]) -> bool:
     """XLNet's attention has weights of (width, heads, size), and biases of (heads, size)."""
     biases = (x.shape for name, x in siblings.items() if name.endswith("_bias"))
-    in_attention = any(word in parameter.place.parent for word in ("attn", "attention"))
+    in_attention = parameter.place.parent.endswith(ATTENTION)
     return in_attention and len(parameter.shape) == 3 and parameter.shape[1:] in biases
 
 

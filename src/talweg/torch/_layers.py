@@ -41,7 +41,7 @@ def known_parameters(model: nn.Module) -> dict[int, Known]:
     for module in model.modules():
         for name, tensor in _matrices(module):
             known = _of_weight(module, tensor) if name == "weight" else None
-            known = known or _of_experts(module, tensor)
+            known = known or _of_bare(module, tensor)
             if known and (known.role == "embedding" or id(tensor) not in found):
                 found[id(tensor)] = known
         if _declares_heads(type(module)):
@@ -87,11 +87,13 @@ def _of_weight(module: nn.Module, weight: Tensor) -> Known | None:
     return role and Known(role, None, reason)
 
 
-def _of_experts(module: nn.Module, tensor: Tensor) -> Known | None:
+def _of_bare(module: nn.Module, tensor: Tensor) -> Known | None:
     """Most of transformers' fused experts say which way round they are."""
+    reason = _reason(type(module))
+    if type(module).__name__.endswith("PositionBias"):
+        return Known("embedding", None, reason)
     if tensor.ndim != 3 or tensor.shape[1:] == (1, 1):
         return None
-    reason = _reason(type(module))
     if isinstance(transposed := vars(module).get("is_transposed"), bool):
         return Known(None, "bio" if transposed else "boi", reason)
     if _EXPERTS.search(type(module).__name__):
