@@ -125,6 +125,10 @@ HEADS = {
         ["heads.0", "heads.1", "heads.2.1"],
     ),
     "side by side": (lambda: Net(policy=dense(16, 4), value=dense(16, 1)), ["policy", "value"]),
+    "two towers": (
+        lambda: Net(actor=perceptron(16, 16, 4), critic=perceptron(16, 16, 1)),
+        ["actor.1", "critic.1"],
+    ),
     "beside a named head": (
         lambda: Net(output=dense(16, 50), value_head=perceptron(16, 16, 1), head2=dense(16, 5)),
         ["output", "value_head.1", "head2"],
@@ -176,6 +180,10 @@ EXPERTS = {
         lambda: Net(gate=dense(8, 4), fc1=Net(weight=(4, 8, 12)), fc2=Net(weight=(4, 12, 8))),
         {"gate": "head", "fc1": "bio", "fc2": "bio"},
     ),
+    "as many experts as inputs": (
+        lambda: Net(gate=dense(8, 8), experts=Net(w1=(8, 8, 12), w2=(8, 12, 8))),
+        {"gate": "head", "experts.w1": "bio", "experts.w2": "bio"},
+    ),
     "a list of gated experts": (
         lambda: Net(
             choose=dense(8, 2),
@@ -194,6 +202,14 @@ def test_experts_are_a_batch_of_matrices_and_their_router_a_head(case, typed):
     inside = {f"ffn.{name}": x for name, x in expected.items()}
     assert found(model, typed) == {"first": "oi", **inside, "last": "head"}
     assert not warnings_of(model, tw.Recipe(tw.Muon(), layer_decay=0.9))
+
+
+def test_a_router_is_known_by_its_class():
+    class Router(Net):
+        pass
+
+    model = Net(first=dense(5, 8), choose=Router(fc=dense(8, 3)), mix=dense(8, 8), last=dense(8, 3))
+    assert found(model) == {"first": "oi", "choose.fc": "head", "mix": "oi", "last": "head"}
 
 
 class Mixture(nn.Module):

@@ -80,8 +80,8 @@ def adapted(name, **settings):
         ),
         ("GPT2LMHeadModel", {"target_modules": ["c_proj"]}, {"lora_": "hidden"}),
         (
-            "JambaForCausalLM",
-            {"target_modules": ["router", "x_proj"]},
+            "AfmoeForCausalLM",
+            {"target_modules": ["router.gate", "q_proj"]},
             {"router": "head", "lora_": "hidden"},
         ),
     ],
@@ -117,7 +117,7 @@ DEPTHS = {
     "WhisperForConditionalGeneration": {
         "encoder.conv|embed_": 5,
         "encoder.layers.0": 4,
-        "encoder": 3,
+        "model.encoder": 3,
         "decoder.layers.0": 2,
         "decoder.layers.1": 1,
         "": 0,

@@ -12,7 +12,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from talweg.engine.names import Name, Path, word
-from talweg.engine.roles import ROUTER, is_expert
+from talweg.engine.roles import IN_ROUTER, ROUTER, is_expert
 from talweg.layout import Layout
 
 if TYPE_CHECKING:
@@ -33,9 +33,13 @@ def revisions(parameters: Sequence["Parameter"]) -> Revisions:
     """Each parameter that turns out to be a router, fused experts or their biases, by its index."""
     matrices = {i: x for i, x in enumerate(parameters) if len(x.shape) > 1 and not x.place.adapter}
     counts, routers = _counts(list(matrices.values())), dict[Path, tuple[int, int]]()
-    for index, matrix in matrices.items():
-        if len(matrix.shape) == 2 and (size := _routing(matrix, counts)):
-            home = _home(matrix.place)
+    sizes = {i: size for i, x in matrices.items() if (size := _routing(x, counts))}
+    homes = {_home(matrices[i].place) for i in sizes if _is_gate(matrices[i].place)}
+    served = homes | {home[:-1] for home in homes}
+    for index, size in sizes.items():
+        matrix, home = matrices[index], _home(matrices[index].place)
+        # Its size alone makes a layer the router only where none is named like one.
+        if _is_gate(matrix.place) or home not in served:
             routers[home] = max(size, routers.get(home, size))
             if matrix.role == "hidden":
                 yield index, replace(matrix, role="head", reason=ROUTES)
@@ -84,19 +88,24 @@ def _routing(matrix: "Parameter", counts: dict[Path, dict[int, bool]]) -> tuple[
     "gate" also names a gated unit's first layer, so that name is not enough.
     """
     name, beside = matrix.place, counts.get(_home(matrix.place), {})
-    is_gate = bool(_GATE.search(name.own) or _GATE.search(name.parent))
-    is_router = matrix.reason == ROUTER or (is_gate and matrix.role == "head")
-    is_router |= name.parent == "router" and name.own in ("layer", "linear", "proj", "gate")
-    if matrix.role in ("vector", "embedding") or not (is_router or beside):
+    is_gate = _is_gate(name)
+    is_router = matrix.reason in (ROUTER, IN_ROUTER) or (is_gate and matrix.role == "head")
+    if len(matrix.shape) > 2 or matrix.role in ("vector", "embedding") or not (is_router or beside):
         return None
     _, outputs, inputs = matrix.layout.dims
     if not name.weight and inputs in beside and outputs not in beside:
         outputs, inputs = inputs, outputs  # a bare matrix may be stored either way round
+    if is_router or (is_gate and beside.get(outputs)):
+        return outputs, inputs
     if is_gate:  # it may have a few more outputs, for shared experts, or only one
         fits = outputs in beside or any(x and outputs < 2 * count for count, x in beside.items())
     else:
         fits = bool(name.weight and beside.get(outputs)) and not is_expert(name)
-    return (outputs, inputs) if is_router or (fits and outputs < inputs) else None
+    return (outputs, inputs) if fits and outputs < inputs else None
+
+
+def _is_gate(name: Name) -> bool:
+    return bool(_GATE.search(name.own) or _GATE.search(name.parent))
 
 
 def _batches(members: dict[int, "Parameter"], router: tuple[int, int] | None) -> Revisions:
@@ -112,18 +121,19 @@ def _batches(members: dict[int, "Parameter"], router: tuple[int, int] | None) ->
         if bias.role == "hidden":
             yield index, replace(bias, role="vector", reason="it is a batch of biases", doubt=None)
     tensors = {i: x for i, x in tensors.items() if i not in biases and x.place.weight != "kernel"}
-    stacked = {bias.shape[0] for bias in biases.values()}
+    sizes = {bias.shape[0] for bias in biases.values()} | ({router[0]} if router else set())
+    has_company = router or len(tensors) > 1  # a name alone is not enough
     batches = {
         i: x
         for i, x in tensors.items()
         if x.doubt in ("layout", "orientation")
-        and (x.shape[0] in stacked or (router and (x.shape[0] == router[0] or is_expert(x.place))))
+        and (x.shape[0] in sizes or (has_company and is_expert(x.place)))
     }
     axes = _orientation(list(batches.values()), list(biases.values()), router and router[1])
     for index, batch in batches.items():
         guess = "boi" if batch.layout.axes.index("o") < batch.layout.axes.index("i") else "bio"
         layout = Layout(batch.shape, axes or guess)
-        reason = FUSED if router else "it is a batch of matrices"
+        reason = FUSED if router or is_expert(batch.place) else "it is a batch of matrices"
         batch = replace(batch, layout=layout, reason=reason, doubt=None)
         yield index, batch if axes else replace(batch, doubt="orientation")
 

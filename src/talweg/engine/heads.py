@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, TypeAlias
 
 from talweg.engine.experts import ROUTES
 from talweg.engine.names import Path, any_of, parse, word
+from talweg.engine.roles import IN_ROUTER
 from talweg.pruning.patterns import channels
 
 if TYPE_CHECKING:
@@ -22,7 +23,7 @@ Layers: TypeAlias = dict[int, "Parameter"]
 
 _HEAD = re.compile(
     r"(?!pre_|conv_head|multi_head)(\w+_)?(heads?|classifiers?|predictions|predictor|router(_mlp)?)"
-    r"|cls|score|qa_outputs|\w*(class|box)_embed|logit_fc"
+    r"|actor|critic|cls|score|qa_outputs|\w*(class|box)_embed|logit_fc"
 )
 _ATTENTION = any_of("attn|attention|query|key|qkv|[qkv]_proj")
 _ROUTER = any_of("router|gate|gating")
@@ -68,7 +69,7 @@ def _is_head(parameter: "Parameter") -> bool:
     name = parameter.place
     return (
         parameter.role == "head"
-        and parameter.reason != ROUTES
+        and parameter.reason not in (ROUTES, IN_ROUTER)
         and not _ROUTER.search(f"{name.parent}.{name.own}")
     )
 

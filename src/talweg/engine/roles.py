@@ -8,6 +8,7 @@ from talweg.layout import Shape
 from talweg.recipe.overrides import Role
 
 ROUTER = "it is named like a router"
+IN_ROUTER = "its module's class is a router"
 STATE_SPACE = "it belongs to a state-space layer"
 ATTENTION = ("attn", "attention")
 TABLE = "it is named like a table"
@@ -35,7 +36,9 @@ _TABLE_LAYER = re.compile(
     r"|(^|_)(tok|tokens?|pos|positions)$|^shared$"
 )
 _TABLE = re.compile(
-    any_of(r"pos|position\w*|rel|rpb|ape|cls|table|freqs|prompts?|code(book|vector)s?").pattern
+    any_of(
+        r"pos|position\w*|pe|alibi|rel|rpb|ape|cls|table|freqs|prompts?|code(book|vector)s?"
+    ).pattern
     + r"|(^|_)(tokens?|registers|queries|latent_query|probe|prototypes|centroids|anchors|slots)$"
     + r"|^(latents?(_\dd)?|memory)$"
 )
@@ -109,7 +112,7 @@ def is_bias_or_scale(name: Name) -> bool:
 @functools.lru_cache(maxsize=4096)
 def _role_of_layer(own: str, parent: str, is_layer: bool) -> tuple[Role, str]:
     """A dense layer or a convolution is an embedding only where it takes in the raw input."""
-    if _ROUTER.search(own):
+    if _ROUTER.search(own) or (parent == "router" and own in ("layer", "linear", "proj", "gate")):
         return "head", ROUTER
     if (_HEAD.fullmatch(own) and not parent.endswith(ATTENTION)) or _DETECTION.search(own):
         return "head", ROUTER if _ROUTER.search(parent) else "it is named like a head"

@@ -11,6 +11,7 @@ from typing import Literal, NamedTuple
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
+from talweg.engine.roles import IN_ROUTER
 from talweg.recipe.overrides import Role
 
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
@@ -19,8 +20,9 @@ _WEIGHTS = ("weight", "weight_v", "weight_orig")  # the older weight and spectra
 _BY_CLASS_NAME: dict[Role, re.Pattern[str]] = {
     "vector": re.compile(r"Norm(\dd)?$"),
     "embedding": re.compile(r"(Embedding|Codebook)$"),
-    "head": re.compile(r"(Router|Gating|Mo[Ee]\w*Gate|Classifier|Loss)$"),
+    "head": re.compile(r"(Classifier|Loss)$"),
 }
+_ROUTER = re.compile(r"(Router|(Top[Kk]|Noisy|Expert)\w*Gating|Mo[Ee]\w*Gate)$")
 _EXPERTS = re.compile(r"Expert|Mo[Ee]")
 _CONVOLUTION = re.compile(r"Conv(\d[dD]|$)")
 
@@ -37,7 +39,7 @@ class Known(NamedTuple):
 def known_parameters(model: nn.Module) -> dict[int, Known]:
     """By the `id` of each tensor. A weight that an embedding shares is an embedding."""
     found: dict[int, Known] = {}
-    heads: list[nn.Module] = []
+    heads: list[tuple[nn.Module, str]] = []
     for module in model.modules():
         for name, tensor in _matrices(module):
             known = _of_weight(module, tensor) if name == "weight" else None
@@ -45,12 +47,15 @@ def known_parameters(model: nn.Module) -> dict[int, Known]:
             if known and (known.role == "embedding" or id(tensor) not in found):
                 found[id(tensor)] = known
         if _declares_heads(type(module)):
-            heads += _output_layers(module)
-    for head in heads:
+            heads += [(x, "it is the model's output embedding") for x in _output_layers(module)]
+        elif _is_router(type(module)):
+            layers = [x for x in module.modules() if isinstance(x, nn.Linear)]
+            heads += [(x, IN_ROUTER) for x in layers if len(layers) == 1]
+    for head, reason in heads:
         for name, tensor in _matrices(head):
             known = found.get(id(tensor), Known())
             if name == "weight" and known.role is None:
-                found[id(tensor)] = Known("head", known.axes, "it is the model's output embedding")
+                found[id(tensor)] = Known("head", known.axes, reason)
     return found
 
 
@@ -67,9 +72,10 @@ def _matrices(module: nn.Module) -> Iterator[tuple[str, Tensor]]:
 
 def _of_weight(module: nn.Module, weight: Tensor) -> Known | None:
     reason, spatial = _reason(type(module)), "k" * (weight.ndim - 2)
+    if _is_router(type(module)):
+        return Known("head", None, IN_ROUTER)
     if isinstance(module, nn.Linear):
-        role: Role | None = "head" if _role_of_class(type(module)) == "head" else None
-        return None if spatial else Known(role, "oi", reason)
+        return None if spatial else Known(None, "oi", reason)
     if isinstance(module, nn.Embedding | nn.EmbeddingBag):
         return Known("embedding", None, reason)
     if isinstance(module, nn.LayerNorm | nn.RMSNorm):
@@ -114,6 +120,11 @@ def _output_layers(model: nn.Module) -> list[nn.Module]:
 @functools.lru_cache(maxsize=256)
 def _declares_heads(kind: type) -> bool:
     return callable(getattr(kind, "get_output_embeddings", None))
+
+
+@functools.lru_cache(maxsize=256)
+def _is_router(kind: type) -> bool:
+    return bool(_ROUTER.search(kind.__name__))
 
 
 @functools.lru_cache(maxsize=256)
