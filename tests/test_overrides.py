@@ -106,6 +106,7 @@ LAYERED = {
         "dense_1/kernel": 1,
         "dense_2/kernel": 0,
     },
+    "a chain, numbered in part": {"a/w": 3, "b/w": 2, "dense_8/w": 1, "dense_9/w": 0},
     "blocks alone": {"layers.0.mix.weight": 1, "layers.1.mix.weight": 0},
 }
 
@@ -276,3 +277,13 @@ def test_scaled_and_own_rates_follow_a_scheduler():
     optimizer = tw.torch.Optimizer(model(), tw.Recipe(tw.SGD(0.1), overrides=overrides))
     torch.optim.lr_scheduler.LambdaLR(optimizer, lambda _: 0.5)
     assert [row.lr for row in optimizer.explain()] == pytest.approx([0.25, 0.15, 0.15, 0.05, 0.05])
+
+
+@pytest.mark.parametrize("names", [("Dense_0", "Dense_1"), ("up", "down")])
+def test_layer_decay_refuses_layers_that_are_stacked_in_one_tensor(names):
+    layer = {"kernel": np.ones((3, 4, 4), "float32"), "bias": np.ones((3, 4), "float32")}
+    stack, recipe = dict.fromkeys(names, layer), tw.Recipe(tw.SGD(1), layer_decay=0.5)
+    with pytest.raises(ValueError, match="stacks several"):
+        tw.jax.optimizer(recipe).init({"layers": stack})
+    experts = {f"layers_{i}": {"experts": stack} for i in range(2)}
+    assert [row.lr for row in tw.jax.explain(recipe, experts)] == [0.5] * 4 + [1] * 4

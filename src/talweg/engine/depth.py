@@ -8,10 +8,8 @@ import re
 from collections import defaultdict
 from collections.abc import Sequence
 
-from talweg.engine.experts import FUSED
 from talweg.engine.names import Path
 from talweg.engine.parameters import Parameter
-from talweg.engine.roles import is_expert
 
 _FIRST, _LAST = ("<first>",), ("<last>",)
 _NUMBER = re.compile(r"_?\d+$")
@@ -25,8 +23,9 @@ def depths(parameters: Sequence[Parameter]) -> list[int]:
     blocks = _blocks([_path(parameter) for parameter in parameters])
     for parameter, block in zip(parameters, blocks, strict=True):
         _check(parameter, block)
-    if not any(blocks):  # each module is a layer then
-        blocks = list(map(_module, parameters))
+    modules = list(map(_module, parameters))
+    if all(block in ((), module) for block, module in zip(blocks, modules, strict=True)):
+        blocks = modules  # a plain chain, in which each module is a layer
     layers = _layers(parameters, blocks)
     order = sorted(dict.fromkeys(layers), key=lambda x: (x == _LAST) - (x == _FIRST))
     below = {layer: depth for depth, layer in enumerate(reversed(order))}
@@ -100,8 +99,7 @@ def _check(parameter: Parameter, block: Path) -> None:
             "layer_decay finds the layers by their names, and these parameters have none: give the "
             "optimiser the model, or its named parameters"
         )
-    is_experts = parameter.reason == FUSED or is_expert(parameter.place)
-    if "b" in parameter.layout.axes and not block and not is_experts:
+    if parameter.stacked_in is not None and not 0 < len(block) <= parameter.stacked_in:
         raise ValueError(
             f"layer_decay needs a tensor for each layer, but {parameter.name} {parameter.shape} "
             "stacks several, as nn.scan does"

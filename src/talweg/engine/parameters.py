@@ -31,6 +31,7 @@ class Parameter:
         reason: Why it has its role, in a few words.
         doubt: "role" for a matrix without a name, and "layout" where its axes are only a guess.
             "orientation" for a batch of matrices whose inputs may be their outputs.
+        stacked_in: If it holds several layers, how many keys of its path lead to their stack.
     """
 
     names: tuple[str, ...]
@@ -40,6 +41,7 @@ class Parameter:
     device: str = ""
     reason: str = field(default="", compare=False)
     doubt: Literal["role", "layout", "orientation"] | None = field(default=None, compare=False)
+    stacked_in: int | None = field(default=None, compare=False)
 
     @property
     def name(self) -> str:

@@ -61,9 +61,7 @@ def _walk(
         return
     if jax.tree_util.all_leaves([node]):
         shape, axes = tuple(jnp.shape(node)), field and field.axes
-        if axes is not None and len(axes) > len(
-            shape
-        ):  # the layer holds another array than its own
+        if len(axes or "") > len(shape):  # the layer holds another array than its own
             field = axes = None
         tensor = Tensor(name_of(path), shape, None if axes is None else len(axes))
         yield _Leaf(tensor, str(jnp.result_type(node)), field, holder)
@@ -108,8 +106,13 @@ def _describe(leaf: _Leaf) -> Parameter:
         sizes = "x".join(str(tensor.shape[axis]) for axis in sorted(tensor.batch))
         reason = ", ".join(filter(None, [reason, f"in a stack of {sizes}"]))
     is_guess = single.role == "hidden" and (tensor.guessed or not tensor.is_clear)
-    layout = Layout(tensor.shape, axes)
-    return replace(single, layout=layout, reason=reason, doubt="layout" if is_guess else None)
+    return replace(
+        single,
+        layout=Layout(tensor.shape, axes),
+        reason=reason,
+        doubt="layout" if is_guess else None,
+        stacked_in=tensor.stacked_in if tensor.batch and not tensor.is_expert else None,
+    )
 
 
 def _describe_single(leaf: _Leaf) -> Parameter:

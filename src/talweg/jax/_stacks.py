@@ -72,6 +72,10 @@ class Tensor:
         return self.path[-1] != "kernel" and bool(_NORM.fullmatch(self.layer))
 
     @property
+    def is_expert(self) -> bool:
+        return bool(_EXPERTS.search("/".join(self.path[-3:])))
+
+    @property
     def is_weight(self) -> bool:
         """Whether it can only be a matrix or a kernel."""
         named = self.path[-1] in ("kernel", "embedding", "embeddings") or self.bias
@@ -187,7 +191,7 @@ def _is_shown(tensors: Sequence[Tensor], axis: int) -> bool:
 def _outranks_its_name(x: Tensor) -> bool:
     if x.layer in _ATTENTION[:3]:
         return len(x.inner) > 3 and not x.has_window
-    is_expert = _EXPERTS.search("/".join(x.path[-3:])) and not _INTO_HEADS.fullmatch(x.layer)
+    is_expert = x.is_expert and not _INTO_HEADS.fullmatch(x.layer)
     is_other = x.layer in _ATTENTION or _CONVOLUTION.search(x.layer)
     return bool(_DENSE.fullmatch(x.layer) or (is_expert and not is_other))
 
