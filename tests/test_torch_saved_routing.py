@@ -66,3 +66,17 @@ def test_state_that_contradicts_the_recipe_or_the_user_is_still_refused(rule, hi
     with pytest.raises(ValueError, match=message):
         optimizer.load_state_dict(RUNS["muon"]["state"])
     assert optimizer.explain().rows == before
+
+
+@pytest.mark.filterwarnings("error")
+def test_experts_in_parts_resume_and_a_split_cannot_be_dropped():
+    def dbrx():
+        experts = torch.nn.ParameterDict({"w1": torch.randn(12, 4), "v1": torch.randn(12, 4)})
+        return torch.nn.ModuleDict({"router": torch.nn.Linear(4, 2), "experts": experts})
+
+    first, second = (tw.torch.Optimizer(dbrx(), tw.Muon()) for _ in range(2))
+    second.load_state_dict(first.state_dict())
+    assert second.explain().rows[-1].blocks == "2 of 6x4"
+    split = tw.torch.Optimizer(dbrx(), tw.Recipe(tw.Muon(), overrides={"*w1": {"split": 3}}))
+    with pytest.raises(ValueError, match="its blocks was"):
+        second.load_state_dict(split.state_dict())

@@ -42,13 +42,13 @@ def not_asked_for(call: str) -> ValueError:
 def warn_of_skip(found: Diagnostics, counters: Counters) -> None:
     """Name the gradient that began the last streak of skipped steps, given that step's figures."""
     sizes = {name: figures["grad_rms"] for name, figures in found.items()}
-    first, *others = [name for name, x in sizes.items() if not math.isfinite(x)] or [None]
-    if first is None:
-        largest = max(sizes, key=sizes.__getitem__)
-        cause = f"the gradients' norm overflows, and {largest} has an rms of {sizes[largest]:.3g}"
-    else:
+    if culprits := [name for name, x in sizes.items() if not math.isfinite(x)]:
+        first, *others = culprits
         cause = f"the gradient of {first} is not finite (its rms is {sizes[first]})"
         cause += f", nor is that of {listed(others)}" if others else ""
+    else:
+        largest = max(sizes, key=sizes.__getitem__)
+        cause = f"the gradients' norm overflows, and {largest} has an rms of {sizes[largest]:.3g}"
     which = "step" if counters.skip_streak else "a step before step"
     warnings.warn(
         f"talweg has skipped {which} {int(counters.step)}: {cause}", RuntimeWarning, stacklevel=2

@@ -23,13 +23,6 @@ def describe(entry: Entry) -> dict[str, Any]:
     return head | describe_view(entry.view)
 
 
-def record(entry: Entry) -> dict[str, Any]:
-    """That, with what it takes to route the parameter as it is now and to find its arrays."""
-    parameter = entry.parameter
-    routing = {"role": parameter.role, "layout": parameter.layout.axes}
-    return describe(entry) | routing | {"keys": list(entry.state)}
-
-
 def describe_view(view: View | None) -> dict[str, Any]:
     return {
         "order of axes": view and list(view.order),

@@ -52,8 +52,10 @@ def complete(
     if executor:
         for index, table in _gather(executor):
             state[training.positions[index]] |= table
-        pairs = zip(training.positions, executor.plan.entries, strict=True)
-        described = {position: validation.record(entry) for position, entry in pairs}
+        known, routing = training.parameters, training.parameters.routing()
+        for at, entry in zip(training.positions, executor.plan.entries, strict=True):
+            own = {"keys": list(entry.state), "routing": routing[known.places[known.params[at]]]}
+            described[at] = validation.describe(entry) | own
     for group, rule in zip(state_dict["param_groups"], training.rules.rules, strict=True):
         record = {
             _VERSION: FORMAT_VERSION,

@@ -48,7 +48,7 @@ def known_parameters(model: nn.Module) -> dict[int, Known]:
                 found[id(tensor)] = known
         if _declares_heads(type(module)):
             heads += [(x, "it is the model's output embedding") for x in _output_layers(module)]
-        elif _is_router(type(module)):
+        elif _is_router(type(module).__name__):
             layers = [x for x in module.modules() if isinstance(x, nn.Linear)]
             heads += [(x, IN_ROUTER) for x in layers if len(layers) == 1]
     for head, reason in heads:
@@ -71,8 +71,8 @@ def _matrices(module: nn.Module) -> Iterator[tuple[str, Tensor]]:
 
 
 def _of_weight(module: nn.Module, weight: Tensor) -> Known | None:
-    reason, spatial = _reason(type(module)), "k" * (weight.ndim - 2)
-    if _is_router(type(module)):
+    reason, spatial = _reason(type(module).__name__), "k" * (weight.ndim - 2)
+    if _is_router(type(module).__name__):
         return Known("head", None, IN_ROUTER)
     if isinstance(module, nn.Linear):
         return None if spatial else Known(None, "oi", reason)
@@ -89,13 +89,13 @@ def _of_weight(module: nn.Module, weight: Tensor) -> Known | None:
         return Known(None, "io", reason)
     if isinstance(module, _CONVOLUTIONS) or _CONVOLUTION.search(type(module).__name__):
         return Known(None, "oi" + spatial, reason)
-    role = _role_of_class(type(module))
+    role = _role_of_class(type(module).__name__)
     return role and Known(role, None, reason)
 
 
 def _of_bare(module: nn.Module, tensor: Tensor) -> Known | None:
     """Most of transformers' fused experts say which way round they are."""
-    reason = _reason(type(module))
+    reason = _reason(type(module).__name__)
     if type(module).__name__.endswith("PositionBias"):
         return Known("embedding", None, reason)
     if tensor.ndim != 3 or tensor.shape[1:] == (1, 1):
@@ -117,24 +117,23 @@ def _output_layers(model: nn.Module) -> list[nn.Module]:
     return [getattr(x, "base_layer", x) for x in layers if isinstance(x, nn.Module)]
 
 
-@functools.lru_cache(maxsize=256)
 def _declares_heads(kind: type) -> bool:
     return callable(getattr(kind, "get_output_embeddings", None))
 
 
 @functools.lru_cache(maxsize=256)
-def _is_router(kind: type) -> bool:
-    return bool(_ROUTER.search(kind.__name__))
+def _is_router(class_name: str) -> bool:
+    return bool(_ROUTER.search(class_name))
 
 
 @functools.lru_cache(maxsize=256)
-def _role_of_class(kind: type) -> Role | None:
-    return next((role for role, x in _BY_CLASS_NAME.items() if x.search(kind.__name__)), None)
+def _role_of_class(class_name: str) -> Role | None:
+    return next((role for role, x in _BY_CLASS_NAME.items() if x.search(class_name)), None)
 
 
 @functools.lru_cache(maxsize=256)
-def _reason(kind: type) -> str:
-    name = kind.__name__.removeprefix("Parametrized").removeprefix("NonDynamicallyQuantizable")
+def _reason(class_name: str) -> str:
+    name = class_name.removeprefix("Parametrized").removeprefix("NonDynamicallyQuantizable")
     if hasattr(nn, name):
         return f"it is in an nn.{name}"
     return f"it is in {'an' if name[0] in 'AEIO' else 'a'} {name}"

@@ -30,8 +30,8 @@ from talweg.torch._step.state import ParameterState
 
 Groups = Sequence[Mapping[str, Any]]
 
-Routing = tuple[Role, str]
-"""A parameter's role, and the letters of its layout."""
+Routing = tuple[Role, str, Sequence[int]]
+"""A parameter's role, and the `axes` and `parts` of its layout before any `split`."""
 
 
 class ParameterTable:
@@ -111,7 +111,7 @@ class ParameterTable:
         return new
 
     def routing(self) -> dict[int, Routing]:
-        return {place: (p.role, p.layout.axes) for place, p in enumerate(self._routed)}
+        return {i: (p.role, p.layout.axes, p.layout.parts) for i, p in enumerate(self._routed)}
 
     def entries(self, rules: GroupRules, tables: Sequence[ParameterState]) -> dict[int, Entry]:
         """By position. A frozen parameter has none until it gets a gradient."""
@@ -147,15 +147,15 @@ class ParameterTable:
 
     def _rerouted(self, parameter: Parameter, routing: Routing) -> Parameter:
         """What the user says of a parameter holds, and state that contradicts it is refused."""
-        role, axes = routing
+        role, axes, parts = routing
         if len(axes) != len(parameter.shape):
             return parameter
         if any(parameter.matches(pattern) for pattern, _ in self._hints.layouts):
-            axes = parameter.layout.axes
+            axes, parts = parameter.layout.axes, parameter.layout.parts
         if any(parameter.matches(pattern) for pattern, _ in self._hints.roles):
             role = parameter.role
         reason = parameter.reason if role == parameter.role else "the checkpoint has it so"
-        layout = Layout(parameter.shape, axes)
+        layout = Layout(parameter.shape, axes, tuple(parts))
         return replace(parameter, role=role, layout=layout, reason=reason, doubt=None)
 
     def _replacements(self, new: "ParameterTable") -> Iterator[tuple[Tensor, Tensor]]:

@@ -79,7 +79,7 @@ def record_of_format_1(state: dict[str, Any]) -> dict[str, Any]:
         "run": {},
         "parameters": list(map(astuple, roster.described)),
         "routing": {
-            place: (parameter.role, parameter.layout.axes)
+            place: (parameter.role, parameter.layout.axes, ())
             for place, parameter in enumerate(format1_roles.with_head(roster.described))
         },
         "places": [(param, place) for place, param in enumerate(roster.params)],

@@ -26,7 +26,7 @@ def as_saved(
     """The table with the routing that the `records` were made with. They are by position."""
     table = table.keeping({})
     saved = {at: record for at, record in enumerate(records) if record is not None}
-    kept = {at: (x["role"], x["layout"]) for at, x in saved.items() if "role" in x}
+    kept = {at: record["routing"] for at, record in saved.items() if "routing" in record}
     if len(kept) < len(saved):
         kept = _of_format_1(table, rules, saved, states)
     return table.keeping({table.places[table.params[at]]: x for at, x in kept.items()})
@@ -85,7 +85,8 @@ def _candidates(entry: Entry, *then: Parameter) -> Iterator[Routing]:
     if entry.pruned and not entry.view and "b" in now.layout.axes:
         layouts.append(layouts.pop(0))
     roles = dict.fromkeys([now.role, *(p.role for p in then)])
-    return itertools.product(roles, dict.fromkeys(x for x in layouts if len(x) == len(now.shape)))
+    fitting = dict.fromkeys(x for x in layouts if len(x) == len(now.shape))
+    return itertools.product(roles, fitting, [()])
 
 
 def _effect(entry: Entry) -> object:

@@ -114,7 +114,7 @@ class Job:
         return {key: weights[key].addresses_of(self.indices) for key in self.types}
 
     def _report(self, inputs: Inputs) -> Report | None:
-        return inputs.measurements and partial(inputs.measurements.add_tiles, self.indices)
+        return partial(inputs.measurements.add_tiles, self.indices) if inputs.measurements else None
 
     def _update(self, inputs: Inputs, arrays: State) -> State:
         """In eager operations. No new value is an old array, which a write would change."""
