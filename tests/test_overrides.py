@@ -107,6 +107,8 @@ LAYERED = {
         "dense_2/kernel": 0,
     },
     "a chain, numbered in part": {"a/w": 3, "b/w": 2, "dense_8/w": 1, "dense_9/w": 0},
+    "thawed from the top": {"head.weight": 0, "h.10.a.w": 1, "h.9.a.w": 2, "h.2.a.w": 3},
+    "vectors first": {"norm.weight": 0, "h.0.norm.weight": 2, "h.0.a.w": 2, "h.1.a.w": 1},
     "blocks alone": {"layers.0.mix.weight": 1, "layers.1.mix.weight": 0},
 }
 
@@ -249,6 +251,7 @@ def test_unnamed_matrices_warn_once_under_a_matrix_rule(rule, roles, warns):
     ("settings", "overrides", "expected"),
     [
         ({"betas": (0.9, 0.95), "eps": 1e-9}, {}, ["'betas' in a group", "'eps' in a group"]),
+        ({"lr_scale": 0.1}, {}, ["does not read 'lr_scale' in a group"]),
         ({}, {"wte*": tw.AdamW()}, ["weight_decay=0.1 does not reach wte.weight"]),
         ({}, {"*bias": tw.AdamW()}, ["weight_decay=0.0 does not reach mix.bias, head.bias"]),
         ({}, {"wte*": tw.AdamW(weight_decay=0.1)}, []),
@@ -287,3 +290,39 @@ def test_layer_decay_refuses_layers_that_are_stacked_in_one_tensor(names):
         tw.jax.optimizer(recipe).init({"layers": stack})
     experts = {f"layers_{i}": {"experts": stack} for i in range(2)}
     assert [row.lr for row in tw.jax.explain(recipe, experts)] == [0.5] * 4 + [1] * 4
+
+
+def jax_rates(shapes):
+    params = {name: np.ones(shape, "float32") for name, shape in shapes.items()}
+    rows = tw.jax.explain(tw.Recipe(tw.SGD(1), layer_decay=0.5), params)
+    return [{row.name: row.lr for row in rows}[name] for name in shapes]
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_dict_has_its_vectors_beside_their_layers_and_its_decoder_last():
+    chain = {"w1": (4, 4), "b1": (4,), "w2": (4, 4), "b2": (4,), "w3": (4, 2), "b3": (2,)}
+    assert jax_rates(chain) == [0.25, 0.25, 0.5, 0.5, 1, 1]
+    halves = {f"{x}/Dense_{i}/kernel": (4, 4) for x in ("encoder", "decoder") for i in range(2)}
+    assert jax_rates(halves) == [0.125, 0.25, 0.5, 1]
+
+
+def test_layers_that_flax_numbers_by_class_warn():
+    names = [f"{kind}_{i}/kernel" for kind in ("Attention", "Dense") for i in range(3)]
+    with pytest.warns(UserWarning, match="can only guess the order"):
+        jax_rates(dict.fromkeys(names, (4, 4)))
+
+
+@pytest.mark.parametrize(
+    ("shapes", "heads"),
+    [
+        ({"conv_in": (8, 3, 3, 3), "conv_out": (3, 8, 3, 3), "time_mlp.0": (8, 2)}, ["conv_out"]),
+        ({"down.conv": (8, 3, 3, 3), "outc.conv": (2, 8, 1, 1)}, ["outc.conv"]),
+        ({"value.0": (8, 4), "value.2": (1, 8), "a.0": (8, 4), "a.2": (3, 8)}, ["value.2", "a.2"]),
+        ({"Dense_0": (10, 16), "Dense_1": (16, 128)}, ["Dense_0"]),
+    ],
+)
+def test_role_head_reaches_the_outputs_wherever_they_are_listed(shapes, heads):
+    params = [(f"{name}.weight", torch.ones(x, requires_grad=True)) for name, x in shapes.items()]
+    recipe = tw.Recipe(tw.SGD(1), overrides={"role:head": {"lr": 0.5}})
+    rows = tw.torch.Optimizer(params, recipe).explain()
+    assert [row.name.removesuffix(".weight") for row in rows if row.lr == 0.5] == heads

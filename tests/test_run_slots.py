@@ -69,3 +69,13 @@ def test_state_without_them_is_refused():
 def test_lazy_gradients_cannot_be_summed_over_all_weights():
     with pytest.raises(ValueError, match="lazy=True cannot serve DoG"):
         tw.Recipe(DoG(), lazy=True)
+
+
+@pytest.mark.parametrize("path", COMPILED)
+def test_the_copy_is_of_the_weights_that_the_first_step_finds(path):
+    with start(path, DoG(), {name: x + 1 for name, x in PARAMS.items()}) as training:
+        saved = training.save()
+        training.restart(PARAMS)
+        training.load(saved)
+        list(map(training.step, GRADS))
+        assert error(training.params(), dog_by_hand(PARAMS, GRADS), PARAMS) < 1e-5

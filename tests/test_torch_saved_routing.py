@@ -17,7 +17,7 @@ RUNS = torch.load(FIXTURE, weights_only=True)
 def resumed(name, weights, state):
     optimizer = tw.torch.Optimizer(net := model(), RECIPES[name])
     net.load_state_dict(weights)
-    with pytest.warns(UserWarning, match="experts.up_proj.* will go on with the routing") as caught:
+    with pytest.warns(UserWarning, match="experts.* will go on with the routing") as caught:
         optimizer.load_state_dict(state)
     assert len(caught) == 1
     return net, optimizer

@@ -202,3 +202,9 @@ def test_lightning_optimizer_names_what_is_wrong():
         build(tw.Recipe(RULE, clip=tw.Clip(1.0)), gradient_clip_val=0.5)
     with pytest.warns(UserWarning, match="LearningRateMonitor logs the rate before"):
         build(tw.Recipe(RULE, COSINE), callbacks=[LearningRateMonitor()], gradient_clip_val=0.5)
+
+
+def test_a_second_training_says_that_the_schedule_goes_on(fit):
+    trainer = fit(tw.Recipe(RULE, COSINE))
+    with pytest.warns(UserWarning, match=f"schedule goes on from step {STEPS}"):
+        trainer.train()

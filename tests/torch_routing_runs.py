@@ -21,6 +21,7 @@ class Experts(nn.Module):
     def __init__(self):
         super().__init__()
         self.up_proj = nn.Parameter(torch.randn(2, 6, 4))
+        self.pos = nn.Parameter(torch.randn(1, 6, 4))
         self.up_proj_bias = nn.Parameter(torch.randn(2, 6))
 
 

@@ -15,7 +15,7 @@ _FIRST, _LAST = ("<first>",), ("<last>",)
 _NUMBER = re.compile(r"_?\d+$")
 _LISTS = re.compile(r"layers|\w*blocks|stages|h|\d+")  # whose numbered members are layers too
 _INPUT = re.compile(r"embed|stem|token|(^|_)(in|input|pos)(_|$)", re.IGNORECASE)
-_OUTPUT = re.compile(r"^final|^(project|proj)_out$")  # OPT declares these before its blocks
+_OUTPUT = re.compile(r"^final|^(project|proj|ln)_out$|^(norm|ln_f|norm_f|ln_post)$")
 
 
 def depths(parameters: Sequence[Parameter]) -> list[int]:
@@ -23,6 +23,41 @@ def depths(parameters: Sequence[Parameter]) -> list[int]:
     blocks = _blocks([_path(parameter) for parameter in parameters])
     for parameter, block in zip(parameters, blocks, strict=True):
         _check(parameter, block)
+    ranks = _by_number(blocks)
+    found = _depths([parameters[i] for i in ranks], [blocks[i] for i in ranks])
+    return [depth for _, depth in sorted(zip(ranks, found, strict=True))]
+
+
+def families(parameters: Sequence[Parameter]) -> list[list[list[int]]]:
+    """The blocks that are numbered together, each as the indices of its parameters."""
+    found: dict[Path, dict[Path, list[int]]] = defaultdict(lambda: defaultdict(list))
+    for index, block in enumerate(_blocks([_path(parameter) for parameter in parameters])):
+        if block:
+            found[_family(block)][block].append(index)
+    return [list(blocks.values()) for blocks in found.values()]
+
+
+def _family(block: Path) -> Path:
+    return tuple(_NUMBER.sub("", name) for name in block)
+
+
+def _by_number(blocks: Sequence[Path]) -> list[int]:
+    """The order of the parameters. Each family keeps its places, and fills them by number.
+
+    Groups may bring the layers in any order, as when they are thawed from the top down.
+    """
+    places: dict[Path, list[int]] = defaultdict(list)
+    for index, block in enumerate(blocks):
+        places[_family(block)].append(index)
+    order = list(range(len(blocks)))
+    for indices in places.values():
+        numbers = {i: [int(x) for x in re.findall(r"\d+", ".".join(blocks[i]))] for i in indices}
+        for place, index in zip(indices, sorted(indices, key=numbers.__getitem__), strict=True):
+            order[place] = index
+    return order
+
+
+def _depths(parameters: Sequence[Parameter], blocks: Sequence[Path]) -> list[int]:
     modules = list(map(_module, parameters))
     if all(block in ((), module) for block, module in zip(blocks, modules, strict=True)):
         blocks = modules  # a plain chain, in which each module is a layer
@@ -54,7 +89,7 @@ def _layers(parameters: Sequence[Parameter], blocks: Sequence[Path]) -> list[Pat
     for index, (module, block) in enumerate(zip(modules, blocks, strict=True)):
         if "hidden" not in roles[module] and roles[module]:
             layers.append(_LAST if "head" in roles[module] else _FIRST)
-        elif not block and index < inside[0] and _OUTPUT.search(module[-1]):
+        elif not block and index < inside[0] and _is_output(module):  # whatever its place says
             layers.append(_LAST)
         elif not block and (index < inside[0] or any(map(_INPUT.search, module))):
             layers.append(_FIRST)
@@ -63,6 +98,10 @@ def _layers(parameters: Sequence[Parameter], blocks: Sequence[Path]) -> list[Pat
         else:
             layers.append(module if roles[module] else (layers or [_FIRST])[-1])
     return layers
+
+
+def _is_output(module: Path) -> bool:
+    return bool(_OUTPUT.search(module[-1])) and not any(map(_INPUT.search, module))
 
 
 def _blocks(paths: Sequence[Path]) -> list[Path]:

@@ -106,6 +106,7 @@ def step(
     verdict = phases.judge(xp, recipe, norm, clip=clipped_norm is None)
     now = _Step(xp, plan, grads, params, state, scale, verdict, share, merged, least_batch)
     now.inherit_zeros()
+    now.copy_parameters(present)
     for sharers in plan.run_sharers:
         now.advance_run(sharers)
     now.update([i for i in present if plan.entries[i].stacks])
@@ -192,6 +193,16 @@ class _Step:
         if prune and weights and pruning.inherits(prune):
             inherit = functools.partial(inherited_masks, self.xp, self.plan, weights)
             self.renew_masks(self.step == 0, inherit)
+
+    def copy_parameters(self, indices: Sequence[int]) -> None:
+        """Slots that start as a copy take it at the first update: weights may come after them."""
+        xp, entries = self.xp, self.plan.entries
+        for i in indices:
+            specs, view = entries[i].state, entries[i].view
+            for key, spec in (merging.merge_specs(specs, view) if self.merged else specs).items():
+                if spec.is_copy:
+                    copy, old = spec.initial(xp, self.params[i], view), self.arrays[i][key]
+                    self.arrays[i][key] = xp.where(self.state.counts[i] == 0, copy, old)
 
     def renew_masks(self, due: Array, choose: Callable[[], list[Array]]) -> None:
         tables = [self.arrays[i] for i, _ in self.plan.pruned()]

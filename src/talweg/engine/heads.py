@@ -34,6 +34,7 @@ _OUTPUT = re.compile(
     any_of(r"out|outputs?|final|readout|logits?|scores?|pred\w*|ctc|heads?|classifier").pattern
     + r"|^(decoder|seq_relationship)$"
 )
+_OUTPUT_CONVOLUTION = re.compile(r"conv_(out|last)|(out|output|final|last)_?conv|outc|final")
 
 
 def revisions(parameters: Sequence["Parameter"]) -> Iterator[tuple[int, "Parameter"]]:
@@ -41,16 +42,21 @@ def revisions(parameters: Sequence["Parameter"]) -> Iterator[tuple[int, "Paramet
     layers = {i: x for i, x in enumerate(parameters) if _is_layer(x)}
     tied, modules = _tied_heads(parameters), _head_modules(layers)
     found = dict.fromkeys(_unfed(layers), "it is an output that no other layer takes")
+    images = dict.fromkeys(_output_convolutions(layers), "it is named like the output")
     following = dict(zip(layers, list(layers.values())[1:], strict=False))
     for path, members in modules.items():
         if not any(x[: len(path)] == path for x in tied):
             outputs = _outputs_of(members, path, following.get(max(members)))
             found |= dict.fromkeys(outputs, "it is the output of a head")
-    if not tied and not any(map(_is_head, parameters)):
+    if not tied and not images and not any(map(_is_head, parameters)):
         last = _last(parameters, layers)
         if not any(last in x and x.keys() & found for x in modules.values()) and last is not None:
             found[last] = "it is the last layer"
-    found = dict.fromkeys(_beside_the_last(layers, found), "it is beside the last layer") | found
+    found = (
+        dict.fromkeys(_beside_the_last(layers, found), "it is beside the last layer")
+        | found
+        | images
+    )
     for index, reason in found.items():
         if parameters[index].role == "hidden":
             yield index, replace(parameters[index], role="head", reason=reason, doubt=None)
@@ -138,9 +144,19 @@ def _unfed(layers: Layers) -> Iterator[int]:
     for index, layer in layers.items():
         name, size = layer.place, layer.layout.dims[1]
         if len(layer.shape) == 2 and size not in taken and not _INNER.search(name.parent):
-            is_output = size == vocabulary or _OUTPUT.search(name.own)
+            is_output = size in (1, vocabulary) or _OUTPUT.search(name.own)
             if is_output and not _in_block(name.layer[:-1]):
                 yield index
+
+
+def _output_convolutions(layers: Layers) -> Iterator[int]:
+    """A U-Net's or a decoder's last convolution narrows to an image, outside the blocks."""
+    for index, layer in layers.items():
+        name, (outputs, inputs) = layer.place, _sizes(layer)
+        own = name.parent if name.own in ("", "conv") else name.own
+        named = _OUTPUT_CONVOLUTION.fullmatch(own) and not _in_block(name.layer[:-1])
+        if named and len(layer.shape) > 2 and "k" in layer.layout.axes and outputs < inputs:
+            yield index
 
 
 def _last(parameters: Sequence["Parameter"], layers: Layers) -> int | None:
@@ -153,7 +169,14 @@ def _last(parameters: Sequence["Parameter"], layers: Layers) -> int | None:
     in_block = _in_block(path[:-2]) or "experts" in path or last.place.own.endswith("_transform")
     if len(last.shape) != 2 or in_block or any(_twins(last, x) for x in trunk.values()):
         return None
-    return index
+    # Flax numbers `Dense(10)(Dense(16)(x))` from the outside in, but the sizes show the chain.
+    sizes = {i: _sizes(x) for i, x in trunk.items() if x.place.layer[:-1] == path[:-1]}
+    taken = {inputs for _, inputs in (*sizes.values(), _sizes(last))}
+    ends = [
+        i for i, (outputs, _) in sizes.items() if outputs not in taken and len(layers[i].shape) == 2
+    ]
+    is_inner = path[-1].startswith("Dense_") and _sizes(last)[0] in taken
+    return ends[0] if is_inner and len(ends) == 1 else index
 
 
 def _beside_the_last(layers: Layers, heads: dict[int, str]) -> list[int]:

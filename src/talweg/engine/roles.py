@@ -15,6 +15,7 @@ TABLE = "it is named like a table"
 
 _BIAS = re.compile(r"(^|_)bias(es)?(_[a-z]{1,2})*$")
 _SCALE = re.compile(r"(^|_)(scale|gamma|beta|gain|temperature)$|^(alpha|ls|lambdas?)$")
+_ADAPTER_SCALES = ("ia3_l", "lora_e")  # peft keeps them by the name of the adapter
 _NORM = re.compile(r"norm(alization)?$|^(ln|bn)(_[a-z]+)?$")
 _STATE_SPACE = re.compile(
     r"a_(log|real|imag|re|im)s?|log_(a|a_real|dt|step)|inv_dt|lambda_(re|im)"
@@ -135,7 +136,7 @@ def _role_of_layer(own: str, parent: str, is_layer: bool) -> tuple[Role, str]:
 def _role_of_bare(own: str, parent: str, broadcast: bool) -> tuple[Role, str]:
     if _BIAS.search(own):
         return "vector", "it is named like a bias"
-    if _SCALE.search(own):
+    if _SCALE.search(own) or parent in _ADAPTER_SCALES:
         return "vector", "it is named like a scale"
     if _STATE_SPACE.fullmatch(own):
         return "vector", STATE_SPACE

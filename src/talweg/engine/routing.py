@@ -65,7 +65,7 @@ def find_route(recipe: Recipe, parameter: Parameter) -> Route:
         override=override,
         companion=isinstance(rule, MatrixRule) and not suits,
         tables=tuple(pattern for pattern, x in tables.items() if x.keys() - {"lr_scale", "split"}),
-        lr_scale=math.prod(float(x.get("lr_scale", 1)) for x in tables.values()),
+        lr_scale=math.prod(_known(x.get("lr_scale", 1)) for x in tables.values()),
     )
 
 
@@ -76,7 +76,7 @@ def find_routes(recipe: Recipe, parameters: Sequence[Parameter]) -> list[Route]:
         return routes
     pairs = zip(routes, depths(parameters), strict=True)
     return [
-        x._replace(lr_scale=x.lr_scale * float(recipe.layer_decay) ** depth) for x, depth in pairs
+        x._replace(lr_scale=x.lr_scale * _known(recipe.layer_decay) ** depth) for x, depth in pairs
     ]
 
 
@@ -123,6 +123,16 @@ def _all_routes(recipe: Recipe) -> Iterator[Route]:
     for tables in [(), *((pattern,) for pattern in recipe.tables)]:
         for override in (None, *recipe.replacements):
             yield from (Route(0, override, companion, tables) for companion in (False, True))
+
+
+def _known(factor: Any) -> float:
+    try:
+        return float(factor)
+    except TypeError:
+        raise TypeError(
+            "lr_scale and layer_decay are part of a run's plan, so they cannot be traced. Under "
+            "optax.inject_hyperparams, name them in static_args"
+        ) from None
 
 
 def _changed(rule: Rule, changes: dict[str, Any]) -> Rule:

@@ -102,7 +102,7 @@ def _automatic(function: Callable[..., Any], mesh: AbstractMesh, specs: Any, *ar
 
 
 def _like(param: Array, spec: ArraySpec) -> Array:
-    if isinstance(spec.fill, str):
+    if spec.is_copy:
         return spec.initial(xp, param)
     if not isinstance(param, jax.Array):
         return jnp.full(spec.shape, spec.fill, spec.dtype)

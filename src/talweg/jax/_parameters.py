@@ -1,7 +1,7 @@
 """The roles and layouts of a pytree's arrays: from types where it has any, and else from shapes."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from talweg.engine.parameters import Hints, Parameter, complete, describe
 from talweg.jax import _equinox
 from talweg.jax._names import is_masked, name_of, place
+from talweg.jax._order import guessed_place, warn_of_unclear_order, with_vectors_beside_their_layers
 from talweg.jax._stacks import Tensor, find_stacks
 from talweg.layout import Layout
 
@@ -34,8 +35,8 @@ def parameters_of(tree: Any, hints: Hints | None = None) -> list[Parameter]:
     """The tree's arrays in the model's order, from the input to the output."""
     leaves = list(_walk(tree, (), ""))
     find_stacks([leaf.tensor for leaf in leaves if leaf.dtype])
-    if not any(leaf.holder == "equinox" for leaf in leaves):
-        leaves.sort(key=lambda leaf: place(_unrolled_name(leaf)))
+    if not _is_ordered(leaves):
+        leaves.sort(key=lambda leaf: guessed_place(_unrolled_name(leaf)))
     whole = list(map(_describe, leaves))
     shown = [p for p, leaf in zip(whole, leaves, strict=True) if leaf.dtype]
     found = complete(shown, hints)
@@ -50,6 +51,18 @@ def parameters_of(tree: Any, hints: Hints | None = None) -> list[Parameter]:
         else p
         for p, before in zip(found, shown, strict=True)
     ]
+
+
+def in_order_of_layers(tree: Any, parameters: list[Parameter]) -> list[Parameter]:
+    """What `parameters_of` gave, for `layer_decay`, to which the place of each vector matters."""
+    if _is_ordered(_walk(tree, (), "")):
+        return parameters
+    warn_of_unclear_order(parameters)
+    return with_vectors_beside_their_layers(parameters)
+
+
+def _is_ordered(leaves: Iterable[_Leaf]) -> bool:
+    return any(leaf.holder == "equinox" for leaf in leaves)
 
 
 def _walk(

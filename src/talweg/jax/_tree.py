@@ -10,7 +10,7 @@ import jax
 from talweg.engine.parameters import Hints
 from talweg.engine.plan import Plan
 from talweg.jax._names import name_of, place
-from talweg.jax._parameters import parameters_of
+from talweg.jax._parameters import in_order_of_layers, parameters_of
 from talweg.ops import Array
 from talweg.recipe import Recipe
 
@@ -54,6 +54,9 @@ class Leaves:
 
     def plan(self, recipe: Recipe, hints: Hints) -> Plan:
         """Routed in the model's order, which `layer_decay` follows, and listed as `names` are."""
-        plan = Plan.make(recipe, parameters_of(self._tree, hints))
+        parameters = parameters_of(self._tree, hints)
+        if recipe.layer_decay is not None:
+            parameters = in_order_of_layers(self._tree, parameters)
+        plan = Plan.make(recipe, parameters)
         entries = {entry.name: entry for entry in plan.entries}
         return replace(plan, entries=[entries[name] for name in self.names])

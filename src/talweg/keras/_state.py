@@ -53,8 +53,7 @@ def blueprint(
 
 
 def first_value(xp: Ops, spec: ArraySpec, param: Variable, view: View | None) -> Array:
-    copied = isinstance(spec.fill, str)
-    return spec.initial(xp, keras.ops.convert_to_tensor(param) if copied else None, view)
+    return spec.initial(xp, keras.ops.convert_to_tensor(param) if spec.is_copy else None, view)
 
 
 def is_format1(arrays: Sequence[np.ndarray]) -> bool:

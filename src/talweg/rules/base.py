@@ -21,7 +21,7 @@ In a stack of blocks from several parameters, a number may be an array of shape 
 class Slot:
     """One array of state: its shape and first value. It is float32, or float64 like its weight.
 
-    With `fill="param"` it starts as a copy of the parameter, and must have its shape.
+    With `fill="param"` it starts as the parameter's value at its first update, in its shape.
     """
 
     shape: Shape

@@ -11,7 +11,7 @@ from talweg.engine.parameters import listed
 from talweg.engine.plan import Entry
 from talweg.engine.routing import Route
 from talweg.recipe import Recipe
-from talweg.recipe.overrides import with_companions
+from talweg.recipe.overrides import OWN_KEYS, with_companions
 from talweg.rules.base import Rule
 
 
@@ -32,6 +32,8 @@ class IgnoredSettings:
         for key in sorted(map(str, group.keys() - self._known.keys())):
             if near := difflib.get_close_matches(key, self._known, n=1, cutoff=0.85):
                 self._warn(key, f"{key!r} in a group is ignored; did you mean {near[0]!r}?")
+            elif key in (*OWN_KEYS, "layer_decay"):
+                self._warn(key, f"talweg does not read {key!r} in a group: set it in the Recipe")
             elif key in of_any_rule:
                 self._warn(key, f"{key!r} in a group is ignored: {self._lacks(key)}")
 
@@ -54,16 +56,19 @@ class IgnoredSettings:
                 if key == "lr" or (key, "hidden") in self._warned:
                     continue
                 value, main = getattr(rules[route.group], key), self._recipe.rule
-                asked = key in self._given.get(route.group, ()) or value != getattr(main, key)
-                if not asked or (route.override is None and (route.group, key) in self._reached):
+                given = key in self._given.get(route.group, ())
+                if not (given or value != getattr(main, key)) or (
+                    route.override is None and (route.group, key) in self._reached
+                ):
                     continue
                 rule = route._replace(companion=False).follow(self._recipe, rules[route.group])
-                if (applied := getattr(rule, key, None)) != value:
+                # A scheduler writes a momentum for whichever rules have one.
+                if (applied := getattr(rule, key, None if given else value)) != value:
                     has = f"no {key}" if applied is None else f"{key}={applied}"
                     self._warn(
                         (key, "hidden"),
                         f"a group's {key}={value} does not reach {listed(names)}, whose override "
-                        f"gives {type(rule).__name__} with {has}. Set {key} in the overrides",
+                        f"gives {type(rule).__name__} with {has}",
                     )
 
     def _lacks(self, key: str) -> str:

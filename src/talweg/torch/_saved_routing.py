@@ -63,7 +63,11 @@ def _of_format_1(
     with_head, found = format1_roles.with_head(typed), {}
     for at, record in saved.items():
         place = table.places[table.params[at]]
-        for routing in _candidates(table.entry(at, rules), with_head[place], by_name[place]):
+        now, hides_axes = (
+            table.entry(at, rules).parameter,
+            "mask" in states[at] and not record["blocks"],
+        )
+        for routing in _candidates(now, hides_axes, with_head[place], by_name[place]):
             entry = table.entry(at, rules, routing)
             arrays = {key: x for key, x in states[at].items() if key != "step"}
             if next(validation.differences(entry, arrays, record), None) is None:
@@ -77,13 +81,15 @@ def _had_a_type(parameter: Parameter) -> bool:
     return parameter.role in ("embedding", "vector") and parameter.path[-1] == "weight"
 
 
-def _candidates(entry: Entry, *then: Parameter) -> Iterator[Routing]:
-    """Today's routing comes first, unless the record cannot show that the axes have changed."""
-    now = entry.parameter
+def _candidates(now: Parameter, hides_axes: bool, *then: Parameter) -> Iterator[Routing]:
+    """Today's routing comes first, unless pruning went by axes that the record does not show."""
     transposed = "io" + "k" * (len(now.shape) - 2)
     layouts = [now.layout.axes, *(p.layout.axes for p in then), transposed]
-    if entry.pruned and not entry.view and "b" in now.layout.axes:
-        layouts.append(layouts.pop(0))
+    if hides_axes:
+        # Transposed layers were known by their types then too. A depthwise one is now "ookk".
+        by_type = now.reason.startswith("it is in ") and now.path[-1] == "weight"
+        was_transposed = by_type and now.layout.axes.startswith(("io", "oo"))
+        layouts.insert(0, transposed if was_transposed else then[-1].layout.axes)
     roles = dict.fromkeys([now.role, *(p.role for p in then)])
     fitting = dict.fromkeys(x for x in layouts if len(x) == len(now.shape))
     return itertools.product(roles, fitting, [()])

@@ -139,6 +139,7 @@ class Executor:
             found = Measurements(self.plan.entries, self._locals[0]) if diagnose else None
             with Uninterrupted():
                 if verdict.ok is not False:
+                    self.state.copy_parameters()
                     inputs = self._inputs(rules, step, counter.run, verdict, found)
                     if self.plan.run_sharers:
                         run = advance_run(self.plan, weights, self.state, inputs, self.ownership)

@@ -43,8 +43,9 @@ class InPlaceState:
         self._entries, self._params, self._borrowed = entries, params, borrowed
         for entry, table in zip(entries, tables, strict=True):
             check_table(entry, table)
-        for entry, param, table in zip(entries, params, tables, strict=True):
-            _copy_parameter(entry, param, table)
+        self._with_copies = [
+            i for i, entry in enumerate(entries) if any(x.is_copy for x in entry.state.values())
+        ]
         self.counts = np.array([int(table.get("step", 0)) for table in tables], np.int64)
         self.own: list[State] = [{} for _ in entries]
         """The tensors of each table that are the step's."""
@@ -69,6 +70,18 @@ class InPlaceState:
         arrays = (x for x in self._watched if x.ndim and tensors.is_plain(x))
         self._storages = list({id(x): x for x in map(Tensor.untyped_storage, arrays)}.values())
         self._sizes = list(map(torch.UntypedStorage.nbytes, self._storages))
+
+    def copy_parameters(self) -> None:
+        """Until a parameter's first update, fill the slots that start as a copy of it.
+
+        Every rank must call this, since all of them gather a matrix for its owner.
+        """
+        for index in (i for i in self._with_copies if not self.counts[i]):
+            entry, param = self._entries[index], self._params[index]
+            source = shards.whole(param) if entry.view else shards.local(param, param)
+            for key, x in self.own[index].items():
+                if key in entry.state and entry.state[key].is_copy:
+                    shards.local(x, x).copy_(entry.state[key].initial(xp, source, entry.view))
 
     def has_moved(self) -> bool:
         """Whether a tensor has shrunk, or been pointed at other memory as `.data =` does."""
@@ -137,8 +150,9 @@ class InPlaceState:
     def _fill(self, new: Tensor, index: int, key: str, old: Tensor | None) -> None:
         if old is not None:
             new.copy_(old)
-        elif not new.is_meta:
-            new.fill_(float(self._entries[index].state[key].fill))
+        else:
+            spec = self._entries[index].state[key]
+            new.fill_(0 if spec.is_copy else float(spec.fill))
 
     def _old(self, index: int, key: str) -> Any:
         old = self._tables[index].get(key)
@@ -161,14 +175,6 @@ def check_table(entry: Entry, table: Mapping[str, Any]) -> None:
             f"{entry.name} has the state {sorted(found)}, and needs {sorted(entry.state)}"
         )
     check_entry(entry, {k: x for k, x in found.items() if k in entry.state}, optional=entry.state)
-
-
-def _copy_parameter(entry: Entry, param: Tensor, table: ParameterState) -> None:
-    """Make the slots that start as a copy of it. All ranks gather a matrix for its owner."""
-    if copies := {key: spec for key, spec in entry.state.items() if isinstance(spec.fill, str)}:
-        source = shards.whole(param) if entry.view else param
-        for key in copies.keys() - table.keys():
-            table[key] = copies[key].initial(xp, source, entry.view)
 
 
 def _fits(old: Tensor, wanted: Tensor, device: torch.device) -> bool:

@@ -64,7 +64,14 @@ class RecipeMixin(_Trainer):
         self._warn_of_replaced_methods()
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
-        max_grad_norm = self.args.max_grad_norm
+        max_grad_norm, optimizer = self.args.max_grad_norm, self.talweg_optimizer
+        anew = self.model_init or kwargs.get("resume_from_checkpoint", args and args[0])
+        if optimizer and not anew and checks.is_scheduled(self._recipe):
+            warnings.warn(
+                f"the recipe's schedule goes on from step {optimizer.stats()['step']}, whereas the "
+                "Trainer counts from 0 again. To start the schedule again, make a new Trainer",
+                stacklevel=2,
+            )
         try:
             return super().train(*args, **kwargs)
         finally:
