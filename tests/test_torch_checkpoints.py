@@ -142,7 +142,6 @@ MISFITS = {
     "w: its rule was soap and is now shampoo": lambda: state_of(tw.SOAP(block_size=6)),
     r"w: its shape was \(12, 6\) and is now \(6, 12\)": lambda: state_of(SHAMPOO, (12, 6)),
     "w: its block_size was 4 and is now 6": lambda: state_of(tw.Shampoo(block_size=4)),
-    "w: its order of axes": lambda: state_of(SHAMPOO, layouts={"w": "io"}),
     "w: its place was saved for b": lambda: state_of(SHAMPOO, names=("b", "w")),
     "w: it lacks 'v'": lambda: state_of(replace(SHAMPOO, graft="sgd")),
     "w: it has 'mask'": lambda: state_of(tw.Recipe(SHAMPOO, prune=RAMP)),
@@ -157,6 +156,17 @@ MISFITS = {
     "amsgrad=True": lambda: torch.optim.Adam(leaves((6, 12), (5,)), amsgrad=True).state_dict(),
     "not an optimiser's state": lambda: Tied().state_dict(),
 }
+
+
+def test_a_saved_layout_is_kept_unless_the_user_gives_another():
+    saved = state_of(SHAMPOO, layouts={"w": "io"})
+    named = list(zip("wb", leaves((6, 12), (5,)), strict=True))
+    kept, given = Optimizer(named, SHAMPOO), Optimizer(named, SHAMPOO, layouts={"w": "oi"})
+    with pytest.warns(UserWarning, match="w will go on with the routing"):
+        kept.load_state_dict(saved)
+    assert kept.explain().rows[0].layout == "io"
+    with pytest.raises(ValueError, match="w: its order of axes"):
+        given.load_state_dict(saved)
 
 
 @pytest.mark.parametrize("message", MISFITS)

@@ -145,7 +145,8 @@ def _role_of_bare(own: str, parent: str, broadcast: bool) -> tuple[Role, str]:
     if _HEAD.fullmatch(own.removesuffix("_weight")) or parent.startswith("unembed"):
         return "head", "it is named like a head"
     if not _PROJECTION.search(own):
-        if _EMBEDDING.search(own) or (_TABLE.search(own) and not own.startswith("w_")):
+        is_plain = own.startswith("w_") or (own, parent) == ("table", "")  # a table of what?
+        if _EMBEDDING.search(own) or (_TABLE.search(own) and not is_plain):
             return "embedding", TABLE
         if _EMBEDDING.search(parent):
             return "embedding", "it is among the embeddings"

@@ -81,9 +81,6 @@ def explain(
         kept, (optimizers, _) = _kept(_masks(state)), _find(state)
         for run in (run for run in optimizers[:1] if len(run.counts) == len(entries)):
             step, counts = int(run.counters.step), np.asarray(run.counts).tolist()
-    for entry, x in zip(entries, leaves.arrays, strict=True):
-        if entry.pruned and isinstance(x, jax.Array | np.ndarray) and not is_traced(x):
-            kept |= _kept({entry.name: x})
     moment = report.Moment(recipe, step, counts, [entry.rule for entry in entries])
     accelerated = map(xp.on_accelerator, leaves.arrays)
     return report.explain(entries, ["xla"] * len(entries), accelerated, kept, moment)
