@@ -53,7 +53,7 @@ class ArraySpec:
 
     def initial(self, xp: Ops, param: Array = None, view: View | None = None) -> Array:
         """Its first value, on the device of `param`. A copy in blocks needs the rule's `view`."""
-        if not self.is_copy:
+        if not isinstance(self.fill, str):
             return xp.full(self.shape, self.fill, self.dtype, param)
         values = view.split(xp, param)[self.stack] if view and self.axes == "blocks" else param
         return xp.astype(values, self.dtype) * 1  # the product is never the parameter's own memory
