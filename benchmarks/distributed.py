@@ -18,7 +18,8 @@ RANKS = 2
 def optimizer(rule: tw.Rule, shapes: Shapes, divided: bool) -> tw.torch.Optimizer:
     params = [torch.zeros(shape, requires_grad=True) for shape in shapes.values()]
     group = distributed.group.WORLD if divided else None
-    return tw.torch.Optimizer(params, tw.Recipe(rule, clip=tw.Clip()), process_group=group)
+    recipe = tw.Recipe(rule, clip=tw.Clip())
+    return tw.torch.Optimizer(params, recipe, roles={"*": "hidden"}, process_group=group)
 
 
 def traffic(rule: tw.Rule, layers: int) -> list[object]:

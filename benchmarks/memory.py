@@ -36,7 +36,7 @@ def temporaries(recipe: tw.Recipe | tw.Rule, shapes: Shapes) -> tuple[float, flo
     params = [torch.randn(shape, requires_grad=True) for shape in shapes.values()]
     for param in params:
         param.grad = torch.randn_like(param)
-    optimizer = tw.torch.Optimizer(params, recipe)
+    optimizer = tw.torch.Optimizer(params, recipe, roles={"param*": "hidden"})
     optimizer.step()
     Path("/proc/self/clear_refs").write_text("5")  # the peak starts again from here
     before = resident("VmRSS")

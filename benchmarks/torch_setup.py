@@ -1,11 +1,14 @@
 """Parameters with gradients for the torch benchmarks, on a CUDA device when there is one."""
 
+import warnings
 from collections.abc import Callable, Mapping
 
 import torch
 
 from benchmarks import timing
 from benchmarks.shapes import Shapes
+
+warnings.filterwarnings("ignore", ".* came without names")  # every matrix here is a hidden one
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 WHERE = (

@@ -21,7 +21,7 @@ LAYERS = [
     {"rules", "pruning", "clipping"},
     {"linalg", "layout", "schedules"},
     {"_config"},
-    {"ops", "_extras", "_keras_hook"},
+    {"ops", "_extras", "_keras_hook", "_warnings"},
 ]
 DEPTH = {part: depth for depth, layer in enumerate(LAYERS) for part in layer}
 FRAMEWORKS = {"torch", "numba", "triton", "jax", "optax", "flax", "keras", "tensorflow"}

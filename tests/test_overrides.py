@@ -209,6 +209,7 @@ def said(build):
         for param in (x for group in optimizer.param_groups for x in group["params"]):
             param.grad = torch.ones_like(param)
         optimizer.step(), optimizer.load_state_dict(optimizer.state_dict()), optimizer.step()
+    assert {x.filename for x in caught} <= {__file__}
     return optimizer, [str(x.message) for x in caught]
 
 

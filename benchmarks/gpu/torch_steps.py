@@ -32,7 +32,7 @@ def measure(case: Case) -> Result:
 
     # Two rounds warm up, because SOAP's first refresh is unlike the later ones.
     with _peak_memory() as peak:
-        optimizer = tw.torch.Optimizer(params, recipe)
+        optimizer = tw.torch.Optimizer(params, recipe, roles={"*": "hidden"})
         steps = dict.fromkeys(case.phases, _cycling(optimizer.step, params, pool))
         for step in 2 * list(steps.values()):
             step()

@@ -39,7 +39,7 @@ class _Torch:
 
     def train(self, recipe: tw.Recipe, problem: Problem, device: str) -> tuple[Arrays, Explanation]:
         params = [self._torch.tensor(x, device=device, requires_grad=True) for x in problem.params]
-        optimizer = tw.torch.Optimizer(params, recipe)
+        optimizer = tw.torch.Optimizer(params, recipe, roles={"param*": "hidden"})
         for grads in problem.steps:
             for param, grad in zip(params, grads, strict=True):
                 param.grad = self._torch.tensor(grad, device=device)

@@ -5,13 +5,13 @@ A driver says what a layer's type gives away. `describe` adds what the name and 
 """
 
 import re
-import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 from typing import Literal, Self, TypeVar
 
 from talweg._config import convert, suggest
+from talweg._warnings import warn
 from talweg.engine import structure
 from talweg.engine.names import Name, dotted, is_gain, parse
 from talweg.engine.roles import axes_of, is_bias_or_scale, role_of
@@ -160,7 +160,7 @@ def unmatched(patterns: Iterable[str], parameters: Sequence[Parameter]) -> list[
 
 def warn_unmatched(setting: str, patterns: Iterable[str], parameters: Sequence[Parameter]) -> None:
     for sentence in unmatched(patterns, parameters):
-        warnings.warn(f"{setting}: {sentence}", stacklevel=4)
+        warn(f"{setting}: {sentence}")
 
 
 def listed(items: Sequence[str]) -> str:
@@ -187,7 +187,7 @@ def _reached(
         if matched and not first and (tensors or value != "vector"):
             cause = "an earlier pattern has taken" if tensors else "one axis is too few for it in"
             names = listed([x.name for x in matched.values()])
-            warnings.warn(f"{setting}: {pattern!r} has no effect: {cause} {names}", stacklevel=4)
+            warn(f"{setting}: {pattern!r} has no effect: {cause} {names}")
     return reached
 
 

@@ -2,12 +2,12 @@
 
 import glob
 import json
-import warnings
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 
 from talweg._config import hints, suggest
+from talweg._warnings import warn
 from talweg.engine.parameters import Parameter, listed, warn_unmatched
 from talweg.engine.routing import Route, is_pruned, split
 from talweg.recipe import Recipe
@@ -24,7 +24,7 @@ def check_routes(recipe: Recipe, parameters: Sequence[Parameter], routes: Sequen
     warn_unmatched("overrides", recipe.overrides or {}, parameters)
     main = [found for found in routes if found.override is None]
     if main and all(found.companion for found in routes):
-        _warn(
+        warn(
             f"no parameter is a hidden weight matrix, so none takes {_name(recipe.rule)}; "
             f"all take {_name(rules[main[0]])}"
         )
@@ -51,7 +51,7 @@ def _check_table(recipe: Recipe, pattern: str, routed: Routed, rules: dict[Route
         problem = f"{where}: {_name(rule)} has no argument {key!r}"
         if len(pairs) == len(routed):
             raise ValueError(f"{problem}; {suggest(key, hints(type(rule)))}")
-        _warn(f"{problem}, so that does not reach {listed([p.name for p, _ in pairs])}")
+        warn(f"{problem}, so that does not reach {listed([p.name for p, _ in pairs])}")
     if "split" in table and routed and all(p.role == "vector" for p, _ in routed):
         raise ValueError(f"{where}: split needs a matrix, and the pattern matches only vectors")
 
@@ -85,7 +85,7 @@ def _warn_of_guesses(recipe: Recipe, routed: Routed, rules: dict[Route, Rule]) -
         ):
             unclear.append(parameter)
     if unnamed:
-        _warn(
+        warn(
             f"{listed([p.name for p, _ in unnamed])} came without names, so talweg cannot tell an "
             f"embedding or a head from a hidden weight, and {_name(unnamed[0][1])} takes them all. "
             "Give the model too, as in Optimizer(model, recipe, groups=groups), or confirm it "
@@ -94,7 +94,7 @@ def _warn_of_guesses(recipe: Recipe, routed: Routed, rules: dict[Route, Rule]) -
     if unclear:
         first, axes = unclear[0], unclear[0].layout.axes
         batch, line = "b" * (len(axes) - 2), _confirmation(unclear, [p for p, _ in routed])
-        _warn(
+        warn(
             f"talweg can only guess what the axes of {listed([p.name for p in unclear])} mean. It "
             f"reads {first.name} {first.shape} as {axes!r}. Confirm or correct that with "
             f'layouts={json.dumps(line)}. A batch of matrices is "{batch}oi" with the outputs '
@@ -120,7 +120,3 @@ def _confirmation(unclear: Sequence[Parameter], parameters: Sequence[Parameter])
 
 def _name(rule: Rule) -> str:
     return type(rule).__name__
-
-
-def _warn(message: str) -> None:
-    warnings.warn(message, stacklevel=6)

@@ -1,11 +1,11 @@
 """The order of a model's layers, which a dict of parameters forgets."""
 
 import re
-import warnings
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
+from talweg._warnings import warn
 from talweg.engine.depth import families
 from talweg.engine.parameters import Parameter, listed
 from talweg.jax._names import place
@@ -35,11 +35,10 @@ def warn_of_unclear_order(parameters: Sequence[Parameter]) -> None:
     unclear = layers + [blocks for blocks in vectors if len(blocks) not in lengths]
     firsts = [parameters[blocks[0][0]] for blocks in unclear]
     if len({guessed_place(x.name) != place(x.name) for x in firsts}) < len(firsts):
-        warnings.warn(
+        warn(
             f"layer_decay can only guess the order of {listed([x.name for x in firsts])} and the "
             "layers that are numbered after each. Check the rates in explain(). If they are wrong, "
-            "put each layer into one numbered module, or give it an lr_scale in overrides",
-            stacklevel=4,
+            "put each layer into one numbered module, or give it an lr_scale in overrides"
         )
 
 

@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 from torch import Tensor
 
 from talweg._config import hints
-from talweg.engine.routing import Route
+from talweg.engine.routing import Route, all_rules
 from talweg.recipe import Recipe, foreign
 from talweg.rules.base import Rule
 from talweg.schedules import Schedule
@@ -46,6 +46,8 @@ class GroupRules:
         self.structures: list[Hashable] = []
         """Changes whenever the rules may need other state or other kernels."""
         self.ignored = IgnoredSettings(recipe)
+        self._of_recipe = self.spanning = _spanning(recipe)
+        """A part of the recipe that takes one call of `step` for one step of all parameters."""
 
     def anew(self, base_lr: float) -> "GroupRules":
         """Rules that have read no groups yet, and repeat no warning."""
@@ -76,6 +78,8 @@ class GroupRules:
             self.rules = [distinct[tuple(each)] for each in settings]
             self.structures = [structures[tuple(each)] for each in settings]
             self.ignored.check(self.rules)
+            scheduled = any(isinstance(rule.lr, Schedule) for rule in distinct.values())
+            self.spanning = "schedule" if scheduled else self._of_recipe
         elif rates == self._rates:
             return
         self._settings, self._rates, self._followed = settings, rates, {}
@@ -128,6 +132,18 @@ def own_schedules(rule: Rule, main: Rule) -> dict[str, Any]:
     pairs = {key: (getattr(rule, key), getattr(main, key)) for key in hints(type(rule))}
     own = {key: x for key, (x, y) in pairs.items() if x != y and _has_schedule((x, y))}
     return {SCHEDULES: own} if own else {}
+
+
+def _spanning(recipe: Recipe) -> str | None:
+    rules = all_rules(recipe).values()
+    parts: dict[str, object] = {
+        "schedule": recipe.schedule or any(isinstance(rule.lr, Schedule) for rule in rules),
+        "clip": recipe.clip,
+        "guard": recipe.guarded,
+        "pruning": recipe.prune,
+    }
+    parts |= {type(rule).__name__: rule.run_slots() for rule in rules}
+    return next(filter(parts.get, parts), None)
 
 
 def _has_schedule(setting: object) -> bool:

@@ -1,12 +1,12 @@
 """Warns, once each, of the settings in parameter groups that do not take effect."""
 
 import difflib
-import warnings
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from talweg._config import hints
+from talweg._warnings import warn
 from talweg.engine.parameters import listed
 from talweg.engine.plan import Entry
 from talweg.engine.routing import Route
@@ -85,7 +85,7 @@ class IgnoredSettings:
     def _warn(self, kind: object, message: str) -> None:
         if kind not in self._warned:
             self._warned.add(kind)
-            warnings.warn(message, stacklevel=6)
+            warn(message)
 
 
 def _arguments(rule: type[Rule]) -> Iterable[str]:

@@ -1,11 +1,11 @@
 """A run goes on with the roles and layouts that it was saved with, whatever a new run would get."""
 
 import itertools
-import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+from talweg._warnings import warn
 from talweg.engine import format1_roles, validation
 from talweg.engine.parameters import Parameter, listed
 from talweg.engine.plan import Entry
@@ -39,10 +39,9 @@ def warn_of_differences(table: ParameterTable, rules: GroupRules) -> None:
     pairs = [(table.entry(at, rules), fresh.entry(at, rules)) for at in positions]
     if pairs := [pair for pair in pairs if _effect(pair[0]) != _effect(pair[1])]:
         then, now = (_shown(entry) for entry in pairs[0])
-        warnings.warn(
+        warn(
             f"{listed([entry.name for entry, _ in pairs])} will go on with the routing that the "
-            f"state was saved with. {pairs[0][0].name} is {then}, where a new run would have {now}",
-            stacklevel=3,
+            f"state was saved with. {pairs[0][0].name} is {then}, where a new run would have {now}"
         )
 
 

@@ -14,9 +14,7 @@ from torch import Tensor
 
 from talweg.engine.parameters import Hints, Parameter
 from talweg.engine.plan import Entry, Plan
-from talweg.engine.routing import all_rules
 from talweg.recipe import Recipe, foreign
-from talweg.schedules import Schedule
 from talweg.torch._distributed import shards
 from talweg.torch._distributed.collectives import Collectives, is_distributed
 from talweg.torch._groups import STEP, GivenGroup, Group, GroupRules
@@ -151,8 +149,8 @@ class Training:
         if self._regrouped and (self._other_stamps(groups) or self._absent & self._present()):
             raise ValueError(
                 f"a parameter group is back after missing a step, as when DeepSpeed's ZeRO steps "
-                f"one group at a time. The recipe's {self._spanning()} needs every group in every "
-                "step: leave it to the trainer, or set the gradients of resting groups to None"
+                f"one group at a time. The recipe's {self.rules.spanning} needs every group in "
+                "every step: leave it to the trainer, or set resting groups' gradients to None"
             )
 
     def stamp(self, groups: Sequence[Group]) -> None:
@@ -160,7 +158,7 @@ class Training:
         if self._regrouped:
             self._absent = set(self.parameters.places.values()) - self._present()
         self._regrouped = False
-        if self._stamp is not None or self._spanning():
+        if self._stamp is not None or self.rules.spanning:
             self._stamp = step = self.counter.step
             for group in groups:
                 group[STEP] = step
@@ -175,17 +173,6 @@ class Training:
                 self._shapes.pop(places[param], None)
             if param not in state and (places[param] in taken or places[param] in self._shapes):
                 del places[param]  # it was replaced, or else its state was deleted on purpose
-
-    def _spanning(self) -> str | None:
-        """A part of the recipe that takes one call of `step` for one step of all parameters."""
-        recipe = self.recipe
-        rules = (*self.rules.rules, *all_rules(recipe).values())
-        if recipe.schedule or any(isinstance(rule.lr, Schedule) for rule in rules):
-            return "schedule"
-        parts: dict[str, object] = {"clip": recipe.clip, "guard": recipe.guarded}
-        parts["pruning"] = recipe.prune
-        parts |= {type(rule).__name__: rule.run_slots() for rule in rules}
-        return next(filter(parts.get, parts), None)
 
     def _present(self) -> set[int]:
         return {self.parameters.places[param] for param in self.parameters.params}

@@ -99,6 +99,11 @@ class Job:
     def _routes(self) -> list[Route]:
         return self.routes if len(set(self.routes)) > 1 else self.routes[:1]
 
+    @cached_property
+    def _distinct(self) -> bool:
+        """A matrix that is split may have several stacks in one job."""
+        return len(set(self.indices)) == len(self.indices)
+
     def _program(self, inputs: Inputs) -> Program | str:
         """The program, or the reason why there is none."""
         if self.like.obstacle:
@@ -111,7 +116,7 @@ class Job:
         return self.programs[form]
 
     def _addresses(self, weights: Weights) -> dict[Hashable, Words]:
-        return {key: weights[key].addresses_of(self.indices) for key in self.types}
+        return {key: weights[key].addresses_of(self.indices, self._distinct) for key in self.types}
 
     def _report(self, inputs: Inputs) -> Report | None:
         return partial(inputs.measurements.add_tiles, self.indices) if inputs.measurements else None

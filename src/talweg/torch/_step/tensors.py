@@ -2,7 +2,6 @@
 
 from array import array
 from collections.abc import Mapping, Sequence
-from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -45,9 +44,11 @@ class TensorList(list[Any]):
                 self._addresses = [x.data_ptr() if _has_address(x) else 0 for x in self]
         return self._addresses
 
-    def addresses_of(self, indices: Sequence[int]) -> Words:
+    def addresses_of(self, indices: Sequence[int], distinct: bool = True) -> Words:
+        """Of these entries, which are in rising order."""
         found = self.addresses()
-        return array("q", itemgetter(*indices)(found) if len(indices) > 1 else [found[indices[0]]])
+        is_all = distinct and len(indices) == len(found)
+        return array("q", found if is_all else [found[i] for i in indices])
 
 
 Weights = Mapping[str, TensorList]
