@@ -32,9 +32,11 @@ def build(name: str, steps: int) -> tuple[nn.Module, tw.torch.Optimizer]:
     torch.manual_seed(0)
     features = [nn.Conv2d(1, 8, 3, stride=2), nn.ReLU(), nn.Flatten()]
     model = nn.Sequential(*features, nn.Linear(72, 32), nn.ReLU(), nn.Linear(32, 10))
+    ramp = tw.schedules.SparsityRamp(final=0.5, begin=steps // 4, end=3 * steps // 4)
+    if name == "auto":
+        return model, tw.torch.Optimizer(model, replace(tw.auto(steps), prune=tw.Prune(ramp)))
     rule = tw.Rule.from_dict({"name": name})
     rule = replace(rule, lr=0.05) if name == "sgd" else rule
-    ramp = tw.schedules.SparsityRamp(final=0.5, begin=steps // 4, end=3 * steps // 4)
     schedule = tw.schedules.Cosine(steps, warmup=steps // 100)
     return model, tw.torch.Optimizer(model, tw.Recipe(rule, schedule, tw.Clip(), tw.Prune(ramp)))
 
@@ -91,7 +93,7 @@ def _state(run: dict[str, Any]) -> list[torch.Tensor]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("rules", nargs="*", default=list(tw.Rule._members))
+    parser.add_argument("rules", nargs="*", default=[*tw.Rule._members, "auto"])
     parser.add_argument("--steps", type=int, default=20_000)
     options = parser.parse_args()
     with ThreadPoolExecutor(os.cpu_count()) as pool:

@@ -9,6 +9,7 @@ import re
 import sys
 import traceback
 import warnings
+from dataclasses import replace
 from functools import cache, partial
 
 import jax
@@ -43,7 +44,8 @@ def problem():
 
 def full_recipe(rule):
     ramp = tw.schedules.SparsityRamp(final=0.5, end=3)
-    return tw.Recipe(RULES[rule], clip=tw.Clip(0.1), prune=tw.Prune(ramp, every=2, scope="global"))
+    recipe = tw.auto(100) if rule == "auto" else tw.Recipe(RULES[rule])
+    return replace(recipe, clip=tw.Clip(0.1), prune=tw.Prune(ramp, every=2, scope="global"))
 
 
 def mesh_of(devices, kind=AxisType.Auto):
@@ -295,11 +297,11 @@ CHECKS = {
 
 def _grid(everything):
     """Rules × set-ups × 2 and 3 devices. Unless `everything`, two set-ups for each rule."""
-    for i, rule in enumerate(RULES):
+    for i, rule in enumerate([*RULES, "auto"]):
         for j, setup in enumerate(SETUPS):
             for devices in (2, 3):
                 sampled = j == (i + 2 * devices) % len(SETUPS)
-                if everything or sampled or (rule, devices) == ("shampoo", 3):
+                if everything or sampled or (rule, devices) in (("shampoo", 3), ("auto", 2)):
                     check = partial(same_as_one_device, rule, setup, devices)
                     yield f"{rule}, {setup} of {devices}", check
 

@@ -3,6 +3,7 @@
 import warnings
 from pathlib import Path
 
+import harness
 import keras
 import keras_models as km
 import numpy as np
@@ -288,6 +289,22 @@ def check_the_train_step_builds_the_model_and_keeps_its_moving_statistics(folder
     _, norm = step(np.float32([[1], [3], [7], [9]]))
     _, beta, mean, _ = model.get_weights()
     assert (float(norm), beta.item(), mean.item()) == pytest.approx((1, -0.25, 4.5))
+
+
+def check_auto_keeps_its_rate_across_a_resume(folder):
+    params, grads = problem({"w": (3, 4), "u": (5, 3), "b": (4,)}, steps=4)
+    weights = [keras.Variable(x.T, dtype="float32", name=name) for name, x in params.items()]
+    store = {}
+    for grad in grads:
+        optimizer = tw.keras.Optimizer(tw.auto(16), jit_compile=False)
+        optimizer.build(weights)
+        optimizer.load_own_variables(store)
+        optimizer.apply([np.float32(x.T) for x in grad.values()], weights)
+        optimizer.save_own_variables(store := {})
+    expected = harness.run("numpy", tw.auto(16), params, grads, "float64")
+    result = {name: x.numpy().T for name, x in zip(params, weights, strict=True)}
+    assert harness.error(result, expected, params) < 1e-4
+    assert optimizer.explain().rows[0].base_lr == pytest.approx(optimizer.stats()["lr"])
 
 
 def check_a_rule_with_slots_of_the_run_follows_its_formula_across_a_resume(folder):

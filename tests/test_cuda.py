@@ -76,6 +76,12 @@ def check_against_eager(recipe, shapes, dtype=torch.float32, tolerance=1e-5):
     torch.testing.assert_close(*runs, rtol=tolerance, atol=tolerance)
 
 
+def test_auto_measures_its_weights_on_the_device_and_is_fused():
+    recipe = tw.auto(16)
+    recipe = replace(recipe, rule=replace(recipe.rule, precision="float32"))
+    check_against_eager(recipe, [(12, 40), (12, 40), (9, 8), (7,)])
+
+
 @every_rule
 def test_kernels_match_the_eager_path(rule):
     check_against_eager(full_recipe(rule), [(6, 12), (8, 4), (5,)])

@@ -22,10 +22,14 @@ def through_singular_values(x, rounds, stretch=False):
 
 
 def by_formula(name, rule):
-    param, m = PARAMS[name], 0.0
+    param, m, squares = PARAMS[name], 0.0, 0.0
     for grad in (grads[name] for grads in GRADS):
         m = rule.momentum * m + (1 - rule.momentum) * grad
         ahead = rule.momentum * m + (1 - rule.momentum) * grad if rule.nesterov else m
+        if rule.balance:
+            squares = 0.95 * squares + 0.05 * grad**2
+            by_row, by_column = (squares.mean(axis) / squares.mean() + 0.01 for axis in (1, 0))
+            ahead = ahead / np.sqrt(np.outer(by_row, by_column))
         rounds = fitted_rounds(rule.rounds) if rule.rounds else [(3.4445, -4.775, 2.0315)] * 5
         step = through_singular_values(ahead, rounds, bool(rule.rounds)) * max(m.shape) ** 0.5
         param = param - rule.lr * (0.2 * step + rule.weight_decay * param)
@@ -33,7 +37,7 @@ def by_formula(name, rule):
 
 
 @pytest.mark.parametrize("path", [*COMPILED, "torch-eager"])
-@pytest.mark.parametrize("options", [{}, {"nesterov": False, "rounds": 3}])
+@pytest.mark.parametrize("options", [{}, {"nesterov": False, "rounds": 3}, {"balance": True}])
 def test_muon_in_float32_follows_its_formula_in_float64(options, path):
     rule = tw.Muon(0.5, 0.9, weight_decay=0.1, **options)
     expected = {name: by_formula(name, rule) for name in SHAPES}

@@ -57,6 +57,7 @@ def wide_bytes(ptx, access):
         *((x, torch.bfloat16, 90) for x in ("adamw", "powersign", "adafactor", "shampoo", "soap")),
         ("adamw", torch.float32, 90),
         ("muon", torch.bfloat16, 90),
+        ("auto", torch.float32, 90),
         ("shampoo", torch.bfloat16, 80),
         ("shampoo", torch.float64, 90),
     ],
@@ -65,7 +66,8 @@ def wide_bytes(ptx, access):
 def test_kernels_compile_to_wide_accesses_and_no_spills(
     name, dtype, architecture, monkeypatch, tmp_path
 ):
-    rule = replace(RULES[name], precision="half") if name == "muon" else RULES[name]
+    rule = tw.auto(100).rule if name == "auto" else RULES[name]
+    rule = replace(rule, precision="half") if rule.name == "muon" else rule
     recipe = tw.Recipe(rule, clip=tw.Clip(5.0), prune=tw.Prune(0.25), kahan=True)
     kernels = kernels_of(recipe, dtype, monkeypatch)
     assert len(kernels) > 1

@@ -129,6 +129,11 @@ def check_sums_over_all_parameters_and_shards():
             check_equals_one_process(wrap, full_recipe(rule))
 
 
+def check_auto_measures_all_the_shards():
+    for wrap in (DistributedDataParallel, fsdp):
+        check_equals_one_process(wrap, replace(tw.auto(100), prune=full_recipe(tw.SGD()).prune))
+
+
 def check_sharded_sparsity_follows_the_weights():
     model, sparse = fsdp(network()), network()
     tw.torch.Pruner(sparse, tw.Prune(0.5, block=(1, 2), include="0.weight")).step()
@@ -448,8 +453,9 @@ def two(folder):
 
 
 def pair(folder):
-    check_sums_over_all_parameters_and_shards()
     """What is quick, and needs no checkpoint of four ranks."""
+    check_sums_over_all_parameters_and_shards()
+    check_auto_measures_all_the_shards()
     for name in ("adamw", "soap"):
         for wrap in (DistributedDataParallel, fsdp):
             check_equals_one_process(wrap, full_recipe(RULES[name]))

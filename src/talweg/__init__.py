@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING as _TYPE_CHECKING
 from talweg import _keras_hook, linalg, schedules
 from talweg.clipping import Clip
 from talweg.pruning import Prune
-from talweg.recipe import Recipe, load, preset
+from talweg.recipe import AutoRate, Recipe, auto, load, preset
 from talweg.rules import (
     QHM,
     SGD,
@@ -37,6 +37,7 @@ __all__ = [
     "Adam",
     "AdamW",
     "AddSign",
+    "AutoRate",
     "Clip",
     "Muon",
     "PowerSign",
@@ -45,6 +46,7 @@ __all__ = [
     "Recipe",
     "Rule",
     "Shampoo",
+    "auto",
     "linalg",
     "load",
     "preset",

@@ -8,14 +8,14 @@ from typing import Any
 from rich.console import Console
 from rich.padding import Padding
 
-from talweg.recipe.presets import PRESETS
+from talweg.recipe.presets import Preset
 from talweg.rules import Rule
 from talweg.schedules import Schedule
 
 _FAMILIES: dict[str, Mapping[str, Callable[..., Any]]] = {
     "Rules": Rule._members,
     "Schedules": Schedule._members,
-    "Presets": PRESETS,
+    "Presets": Preset._members,
 }
 
 

@@ -51,7 +51,8 @@ def panels(recipe: Recipe) -> dict[str, dict[str, Schedule]]:
     }
     if recipe.prune and isinstance(sparsity := recipe.prune.sparsity, float):
         others["prune.sparsity"] = Constant(sparsity)
-    return {"learning rate": rates} | {key: {key: schedule} for key, schedule in others.items()}
+    title = "learning rate" + ", as a factor on auto's" * bool(recipe.auto_rate)
+    return {title: rates} | {key: {key: schedule} for key, schedule in others.items()}
 
 
 def horizon(recipe: Recipe) -> int:

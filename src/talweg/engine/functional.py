@@ -11,13 +11,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from talweg.clipping import global_norm
-from talweg.engine import merging, phases
+from talweg.engine import merging, phases, weight_scale
 from talweg.engine.batched import Refreshes, Share, make_chunks, update_bucket, varies
 from talweg.engine.buckets import Bucket, make_buckets
 from talweg.engine.counters import Counters
 from talweg.engine.plan import Plan
 from talweg.engine.report import sparsity_stats
-from talweg.engine.routing import Route
+from talweg.engine.routing import MAIN, Route
 from talweg.engine.state import ArraySpec, counter_specs, run_state
 from talweg.engine.tally import RunState  # noqa: F401 (old pickles look for it here)
 from talweg.ops import Array, Ops
@@ -105,6 +105,7 @@ def step(
         norm = global_norm(xp, [grads[i] for i in present])
     verdict = phases.judge(xp, recipe, norm, clip=clipped_norm is None)
     now = _Step(xp, plan, grads, params, state, scale, verdict, share, merged, least_batch)
+    now.measure_weights()
     now.inherit_zeros()
     now.copy_parameters(present)
     for sharers in plan.run_sharers:
@@ -186,6 +187,14 @@ class _Step:
 
     def slots(self, index: int) -> State:
         return {key: x for key, x in self.arrays[index].items() if key not in ("mask", "carry")}
+
+    def measure_weights(self) -> None:
+        """The first step finds the scale that an `auto_rate` follows."""
+        if (known := self.run.get(weight_scale.KEY)) is None:
+            return
+        xp, parameters, real = self.xp, self.plan.parameters, self.xp.dtype(known)
+        measure = functools.partial(weight_scale.measure, xp, parameters, self.params, real)
+        self.run[weight_scale.KEY] = xp.cond(self.ok & (known == 0), measure, lambda: known)
 
     def inherit_zeros(self) -> None:
         """Before the first update, mask the weights that came in as zeros."""
@@ -318,7 +327,8 @@ class _Step:
             rule = route.follow(recipe, recipe.rule)
             rate = self.rate(rule)
             rate = xp.real(rate) * xp.real(scales) if (scales != 1).any() else rate
-            c = phases.scalars(xp, rule, rate, self.state.counts, self.run)
+            auto = weight_scale.factor(recipe, route, self.run)
+            c = phases.scalars(xp, rule, rate, self.state.counts, self.run, auto)
             self.scalars[route, dtype] = _typed(xp, c, dtype)
 
     def scalars_for(self, owners: Sequence[int]) -> Scalars:
@@ -366,6 +376,8 @@ class _Step:
         xp, before = self.xp, self.state.counters
         real = xp.dtype(before.lr)
         lr = xp.astype(self.rate(self.plan.recipe.rule), real)
+        if (auto := weight_scale.factor(self.plan.recipe, MAIN, self.run)) is not None:
+            lr = lr * auto
         norm = before.grad_norm if norm is None else xp.astype(norm, real)
         return before.after(xp, self.ok, lr, norm, *self.refreshes)
 

@@ -105,6 +105,10 @@ class Plan:
         rows = zip(parameters, routes, select_pruned(recipe.prune, parameters), strict=True)
         return cls(recipe, [Entry(p, r, rules[r], pruned, recipe.kahan) for p, r, pruned in rows])
 
+    @property
+    def parameters(self) -> list[Parameter]:
+        return [entry.parameter for entry in self.entries]
+
     @cached_property
     def run_sharers(self) -> list[list[int]]:
         """For each rule that has slots of the run, the entries that share them."""

@@ -117,6 +117,16 @@ def _notes(explanation: Explanation) -> list[str]:
     if _is_scheduled(explanation.rows):
         factors = _range((row.lr / row.base_lr for row in explanation if row.base_lr), ".3g")
         notes.append(f"lr = base lr × the schedule, which is now at {factors}.")
+    if (auto := explanation.auto_rate) and (rms := explanation.weight_scale):
+        notes.append(
+            f"auto (version {auto.version}) chose the rate {auto.at(rms):.3g} = {auto.formula}, "
+            f"from the initial weights' rms of {rms:.3g}."
+        )
+    elif auto:
+        notes.append(
+            f"auto (version {auto.version}) will multiply lr, and divide decay, by {auto.formula}. "
+            "The first step measures the weights' rms."
+        )
     return notes
 
 

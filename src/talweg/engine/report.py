@@ -8,12 +8,13 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from talweg._config import Size, convert
-from talweg.engine import rendering
+from talweg.engine import rendering, weight_scale
 from talweg.engine.plan import Entry
 from talweg.engine.rendering import format_bytes as format_bytes
 from talweg.engine.rendering import format_shape
+from talweg.engine.routing import Route
 from talweg.ops import host
-from talweg.recipe import Recipe
+from talweg.recipe import AutoRate, Recipe
 from talweg.rules import Rule
 from talweg.schedules import Constant, Product, Schedule
 
@@ -52,6 +53,7 @@ class Moment(NamedTuple):
     """Where a run stands: its step, each entry's count, and its rule as it is now in force.
 
     `base_rules` are the rules before a framework's own scheduler changed their rates.
+    `weight_scale` is what an `auto_rate` follows, or 0 if that is not known yet.
     """
 
     recipe: Recipe
@@ -60,15 +62,17 @@ class Moment(NamedTuple):
     rules: Sequence[Rule]
     scale: float = 1.0
     base_rules: Sequence[Rule] = ()
+    weight_scale: float = 0.0
 
-    def applied(self, index: int) -> dict[str, Any]:
+    def applied(self, index: int, route: Route) -> dict[str, Any]:
         """The numbers of an entry's next step."""
-        rule = self.rules[index]
-        settings = vars(rule.at(host, self.counts[index]))
+        rule, run = self.rules[index], {weight_scale.KEY: self.weight_scale}
+        auto = weight_scale.factor(self.recipe, route, run) or 1.0
+        settings, scale = vars(rule.at(host, self.counts[index])), self.scale * auto
         return {
-            "lr": float(self.recipe.rate(host, rule, self.step)) * self.scale,
-            "base_lr": _unscheduled((self.base_rules or self.rules)[index].lr) * self.scale,
-            "weight_decay": float(settings.get("weight_decay", 0)),
+            "lr": float(self.recipe.rate(host, rule, self.step)) * scale,
+            "base_lr": _unscheduled((self.base_rules or self.rules)[index].lr) * scale,
+            "weight_decay": float(settings.get("weight_decay", 0)) / auto,
             "betas": _betas(settings),
         }
 
@@ -78,12 +82,15 @@ class Explanation:
     """A row for each parameter. It prints as a table, and shows as one in a notebook.
 
     `workspace_bytes` is what a step reserves for its temporaries. It is 0 where XLA plans them.
-    `step` is the number of steps so far, and so the number of the next.
+    `step` is the number of steps so far, and so the number of the next. `weight_scale` is the rms
+    that the recipe's `auto_rate` follows, once it is known.
     """
 
     rows: tuple[Row, ...]
     workspace_bytes: int = 0
     step: int = 0
+    auto_rate: AutoRate | None = None
+    weight_scale: float | None = None
 
     @property
     def state_bytes(self) -> int:
@@ -138,9 +145,11 @@ def explain(
     has of each entry, in bytes, if that is not all of it.
     """
     held = held or [entry.state_bytes for entry in entries]
-    known = zip(entries, paths, accelerated, held, strict=True)
-    rows = tuple(_row(*each, kept, moment.applied(index)) for index, each in enumerate(known))
-    return Explanation(rows, workspace, moment.step)
+    applied = (moment.applied(index, entry.route) for index, entry in enumerate(entries))
+    known = zip(entries, paths, accelerated, held, applied, strict=True)
+    rows = tuple(_row(*each, kept) for each in known)
+    auto = moment.recipe.auto_rate, moment.weight_scale or None
+    return Explanation(rows, workspace, moment.step, *auto)
 
 
 def sparsity_stats(kept: Mapping[str, int], sizes: Mapping[str, int]) -> dict[str, Any]:
@@ -158,8 +167,8 @@ def _row(
     path: str,
     accelerated: bool,
     held: int,
-    kept: Mapping[str, int],
     applied: Mapping[str, Any],
+    kept: Mapping[str, int],
 ) -> Row:
     parameter, size = entry.parameter, entry.parameter.layout.size
     stacks = entry.stacks if entry.view else ()

@@ -42,6 +42,10 @@ class Route(NamedTuple):
         """What its tables set. A later one wins."""
         return {key: x for pattern in self.tables for key, x in recipe.tables[pattern].items()}
 
+    def has_own_rate(self, recipe: Recipe) -> bool:
+        """Whether an override gives it a rate in place of its group's."""
+        return self.override is not None or "lr" in self.changes(recipe)
+
     def follow(self, recipe: Recipe, main: Rule) -> Rule:
         """The rule, given the main rule of the parameter's group."""
         rule = main if self.override is None else recipe.replacements[self.override]
@@ -50,6 +54,10 @@ class Route(NamedTuple):
         if self.companion and isinstance(rule, MatrixRule):
             rule = _changed(rule.companion(), changes)
         return rule if self.lr_scale == 1 else rule.with_settings(lr=rule.lr * self.lr_scale)
+
+
+MAIN = Route(group=0, override=None, companion=False)
+"""The route whose rate is reported."""
 
 
 def find_route(recipe: Recipe, parameter: Parameter) -> Route:

@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal
 
+from talweg.engine import weight_scale
 from talweg.engine.counters import Counters
 from talweg.engine.parameters import Parameter
 from talweg.engine.routing import all_rules
@@ -91,8 +92,9 @@ def counter_specs(recipe: Recipe, real: str) -> Counters:
 
 
 def run_state(recipe: Recipe, real: str = "float64") -> Mapping[str, ArraySpec]:
-    """The slots of the whole run, by `run_key`."""
-    return {
+    """The slots of the whole run, by `run_key`, and the scale that an `auto_rate` follows."""
+    scale = {weight_scale.KEY: ArraySpec((), real)} if recipe.auto_rate else {}
+    return scale | {
         run_key(rule, name): ArraySpec((), real, float(first), slot=name)
         for rule in all_rules(recipe).values()
         for name, first in rule.run_slots().items()

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.experimental.sparse import BCOO
 
-from talweg.engine import report
+from talweg.engine import report, weight_scale
 from talweg.engine.counters import Counters
 from talweg.engine.diagnostics import Diagnostics, not_asked_for, read
 from talweg.engine.parameters import Hints
@@ -29,6 +29,7 @@ class _Summary(NamedTuple):
     counts: jax.Array
     masks: dict[str, jax.Array]
     diagnostics: dict[str, jax.Array] | None
+    weight_scale: float
 
 
 def stats(state: PyTree, params: PyTree = None) -> dict[str, Any]:
@@ -75,15 +76,23 @@ def explain(
     It allocates nothing, and `params` may be what `jax.eval_shape` gives.
     """
     leaves, recipe = Leaves(params), as_recipe(recipe)
-    entries = leaves.plan(recipe, Hints.of(layouts, roles)).entries
-    kept, step, counts = {}, 0, [0] * len(entries)
+    plan = leaves.plan(recipe, Hints.of(layouts, roles))
+    entries, kept, step, counts, scale = plan.entries, {}, 0, [0] * len(plan.entries), 0.0
     if state is not None:
         kept, (optimizers, _) = _kept(_masks(state)), _find(state)
         for run in (run for run in optimizers[:1] if len(run.counts) == len(entries)):
             step, counts = int(run.counters.step), np.asarray(run.counts).tolist()
-    moment = report.Moment(recipe, step, counts, [entry.rule for entry in entries])
+            scale = run.weight_scale
+    if recipe.auto_rate and not scale and all(map(_has_values, leaves.arrays)):
+        scale = float(weight_scale.measure(xp, plan.parameters, leaves.arrays, "float32"))
+    rules = [entry.rule for entry in entries]
+    moment = report.Moment(recipe, step, counts, rules, weight_scale=scale)
     accelerated = map(xp.on_accelerator, leaves.arrays)
     return report.explain(entries, ["xla"] * len(entries), accelerated, kept, moment)
+
+
+def _has_values(x: object) -> bool:
+    return isinstance(x, jax.Array | np.ndarray) and not is_traced(x)
 
 
 def to_sparse(params: PyTree, state: PyTree) -> dict[str, BCOO]:
@@ -143,7 +152,8 @@ def _summarise(state: State) -> _Summary:
         name: one(*jax.tree.leaves(x)) for name, x in state.diagnostics.items()
     }
     counts = one(*jax.tree.leaves(state.counts))
-    return _Summary(Counters(*map(one, counters)), counts, kept, figures)
+    scale = sum(float(one(x)) for x in jax.tree.leaves(state.run.get(weight_scale.KEY)))
+    return _Summary(Counters(*map(one, counters)), counts, kept, figures, scale)
 
 
 def _masks(state: PyTree) -> dict[str, jax.Array]:

@@ -143,6 +143,7 @@ def _check_needs_no_params(settings: Settings, plan: Plan) -> None:
         reasons = {
             "diagnostics=True": settings.diagnostics,
             type(entry.rule).__name__: entry.rule.reads_param or entry.rule.run_slots(),
+            "auto_rate": plan.recipe.auto_rate,
             "pruning": entry.pruned,
             "Kahan compensation": entry.compensated,
         }

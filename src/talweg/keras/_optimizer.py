@@ -9,7 +9,7 @@ import keras
 import numpy as np
 
 from talweg._config import convert
-from talweg.engine import report
+from talweg.engine import report, weight_scale
 from talweg.engine.counters import Counters
 from talweg.engine.diagnostics import Diagnostics, not_asked_for
 from talweg.engine.parameters import Hints
@@ -102,6 +102,10 @@ class Optimizer(StatefulOptimizer):
         )
         rules = [entry.rule for entry in plan.entries]
         moment = report.Moment(plan.recipe, int(step), counts.tolist(), rules, float(scale))
+        if plan.recipe.auto_rate:
+            rms = state.run[weight_scale.KEY]
+            rms = rms or weight_scale.measure(backend.xp, plan.parameters, params, "float32")
+            moment = moment._replace(weight_scale=float(keras.ops.convert_to_numpy(rms)))
         return report.explain(plan.entries, executor.paths(), accelerated, kept, moment)
 
     def _pruned(self) -> dict[str, Array]:

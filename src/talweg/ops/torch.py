@@ -118,9 +118,12 @@ class TorchOps(Ops):
 
     def quadratic(self, x: Array, a: float, b: float, c: float) -> Array:
         wide = x.float() if _is_slow_half(x) else x
-        total = torch.baddbmm(wide, wide, wide, beta=b, alpha=c).to(x.dtype)
-        diagonal = total.diagonal(0, -2, -1)
-        diagonal.copy_(self.widen(diagonal) + a)
+        total = torch.baddbmm(wide, wide, wide, beta=b, alpha=c)
+        if x.dtype != torch.float16:
+            total.diagonal(0, -2, -1).add_(a)
+            return total
+        diagonal = (total := total.half()).diagonal(0, -2, -1)
+        diagonal.copy_(diagonal.float() + a)  # `a` itself would be rounded
         return total
 
     def gram_add(self, c: Array, x: Array, keep: Array, scale: Array) -> Array:

@@ -1,5 +1,6 @@
 """The recipe, its files and the presets."""
 
-from talweg.recipe.recipe import Recipe, load, preset
+from talweg.recipe.auto_rate import AutoRate
+from talweg.recipe.recipe import Recipe, auto, load, preset
 
-__all__ = ["Recipe", "load", "preset"]
+__all__ = ["AutoRate", "Recipe", "auto", "load", "preset"]

@@ -12,6 +12,7 @@ from talweg.clipping import Clip
 from talweg.ops import Array, Ops
 from talweg.pruning import Prune
 from talweg.recipe import files
+from talweg.recipe.auto_rate import AutoRate
 from talweg.recipe.overrides import Table, checked
 from talweg.recipe.presets import Preset
 from talweg.rules import SGD, Rule
@@ -42,6 +43,7 @@ class Recipe(Config):
             weight decay stand still, so the result is not the dense one.
         layer_decay: The rate's factor for each layer below the last: with 0.9, the layer two below
             the head has 0.81 of the rate.
+        auto_rate: Sets the rate from the initial weights, with the rule's `lr` as a factor on it.
     """
 
     rule: Rule
@@ -54,6 +56,7 @@ class Recipe(Config):
     kahan: bool = False
     lazy: bool = False
     layer_decay: Annotated[float, Range(0, 1, "(]")] | None = None
+    auto_rate: AutoRate | None = None
 
     def _check(self) -> None:
         object.__setattr__(self, "overrides", checked(self.rule, self.overrides or {}))
@@ -133,6 +136,20 @@ def load(path: str | os.PathLike[str]) -> Recipe:
     """
     with _naming(path):
         return Recipe.from_dict(files.read(Path(path)))
+
+
+def auto(steps: int, *, version: int = 1) -> Recipe:
+    """A recipe for training from scratch that takes nothing but the length of the run.
+
+    It is Muon with a rate that follows the size of the initial weights, and a momentum, a weight
+    decay and a schedule that follow `steps`. The optimiser's `explain()` shows what it chose. Its
+    steps are far too large for fine-tuning.
+
+    Args:
+        steps: How many updates the run will have. The rate is 0 after them.
+        version: A version's numbers never change, and the default will stay 1.
+    """
+    return preset("auto", steps=steps, version=version)
 
 
 def preset(name: str, /, **arguments: Any) -> Recipe:

@@ -13,6 +13,7 @@ from talweg.rules.base import MatrixRule, Rule, Scalars, Slot, State, average
 from talweg.schedules.base import Beta, Rate
 
 _ROUNDS = ((3.4445, -4.775, 2.0315),) * 5
+_BALANCE_BETA, _BALANCE_DAMPING = 0.95, 0.01
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,13 @@ class Muon(MatrixRule):
     With `rounds`, it takes that many in place of the five, each with coefficients fitted to it.
     Three train about as well, for two thirds of the products.
 
+    With `balance`, N is first divided by the gradient's usual size in its row and in its column,
+    as in Adafactor (Shazeer and Stern, arXiv 1804.04235). A few rounds cannot lift the directions
+    of quiet rows and columns by themselves. With r and c the moving averages, at 0.95, of G² over
+    each row and each column, and μ their mean:
+
+        N ← N/√((r/μ + 0.01)(c/μ + 0.01))
+
     `precision` is that of the rounds' products: "float32", "half" (float16), or "auto", which is
     float32 on a CPU and half on an accelerator. float64 weights keep float64 unless it is "half".
     """
@@ -39,6 +47,7 @@ class Muon(MatrixRule):
     _: KW_ONLY
     rounds: Size | None = None
     precision: Literal["auto", "float32", "half"] = "auto"
+    balance: bool = False
 
     def companion(self) -> Rule:
         return AdamW(self.lr, (self.momentum, 0.99), weight_decay=self.weight_decay)
@@ -47,7 +56,9 @@ class Muon(MatrixRule):
         return layout.matrices()
 
     def slots(self, shape: Shape) -> dict[str, Slot]:
-        return {"m": Slot(shape)}
+        n, rows, columns = shape
+        sizes = {"rows": Slot((n, rows, 1)), "columns": Slot((n, 1, columns))}
+        return {"m": Slot(shape)} | (sizes if self.balance else {})
 
     def precision_for(self, dtype: str, accelerated: bool) -> str:
         automatic = self.precision == "auto" and accelerated and dtype == "float32"
@@ -60,8 +71,11 @@ class Muon(MatrixRule):
     def update(
         self, xp: Ops, grad: Array, param: Array, state: State, c: Scalars
     ) -> tuple[Array, State]:
-        m = average(state["m"], grad, c.beta)
-        ahead = average(m, grad, c.beta) if self.nesterov else m
+        new = {"m": average(state["m"], grad, c.beta)}
+        ahead = average(new["m"], grad, c.beta) if self.nesterov else new["m"]
+        if self.balance:
+            ahead, sizes = _balanced(xp, ahead, grad, state)
+            new |= sizes
         unit = ahead * (1 / (xp.norm(ahead) + 1e-7))
         direction = xp.by_device(
             unit,
@@ -69,9 +83,19 @@ class Muon(MatrixRule):
             accelerator=lambda: self._orthogonalise(xp, unit, accelerated=True),
         )
         rate = c.lr * (0.2 * math.sqrt(max(grad.shape[-2:])))
-        return -rate * direction - c.shrink * param, {"m": m}
+        return -rate * direction - c.shrink * param, new
 
     def _orthogonalise(self, xp: Ops, x: Array, accelerated: bool) -> Array:
         rounds = fitted_rounds(self.rounds) if self.rounds else _ROUNDS
         half = self.precision_for(xp.dtype(x), accelerated) == "half"
         return orthogonalise(xp, x, rounds, stretch=bool(self.rounds), half=half)
+
+
+def _balanced(xp: Ops, x: Array, grad: Array, state: State) -> tuple[Array, State]:
+    """The slots hold sums and not averages, since only their ratios matter."""
+    rows = _BALANCE_BETA * state["rows"] + xp.sum(grad * grad, -1)
+    columns = _BALANCE_BETA * state["columns"] + xp.sum(grad * grad, -2)
+    total = xp.sum(rows, -2) + 1e-30
+    by_row = 1 / xp.sqrt(rows * x.shape[-2] / total + _BALANCE_DAMPING)
+    by_column = 1 / xp.sqrt(columns * x.shape[-1] / total + _BALANCE_DAMPING)
+    return x * by_row * by_column, {"rows": rows, "columns": columns}

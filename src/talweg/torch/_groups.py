@@ -91,8 +91,7 @@ class GroupRules:
             scheduled = isinstance(main.lr, Schedule)
             main = main.with_settings(lr=main.lr * rate if scheduled else rate)
             rule = route.follow(self.recipe, main)
-            own_rate = route.override is not None or "lr" in route.changes(self.recipe)
-            if own_rate and rate != self.base_lr > 0:
+            if route.has_own_rate(self.recipe) and rate != self.base_lr > 0:
                 rule = rule.with_settings(lr=rule.lr * (rate / self.base_lr))
             self._followed[route] = rule
         return self._followed[route]
@@ -138,6 +137,7 @@ def _spanning(recipe: Recipe) -> str | None:
     rules = all_rules(recipe).values()
     parts: dict[str, object] = {
         "schedule": recipe.schedule or any(isinstance(rule.lr, Schedule) for rule in rules),
+        "auto_rate": recipe.auto_rate,
         "clip": recipe.clip,
         "guard": recipe.guarded,
         "pruning": recipe.prune,

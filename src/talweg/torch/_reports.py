@@ -5,10 +5,11 @@ from typing import Any
 
 import torch
 
-from talweg.engine import report
+from talweg.engine import report, weight_scale
 from talweg.ops.torch import xp
 from talweg.torch._groups import Group
 from talweg.torch._step.executor import Executor
+from talweg.torch._step.run_slots import with_weight_scale
 from talweg.torch._training import Training
 
 
@@ -28,6 +29,7 @@ def explain(training: Training, executor: Executor, groups: Sequence[Group]) -> 
         executor.state.counts.tolist(),
         list(map(rules.rule, routes)),
         base_rules=list(map(unscheduled.rule, routes)),
+        weight_scale=_weight_scale(training, executor),
     )
     return report.explain(
         executor.plan.entries,
@@ -38,3 +40,13 @@ def explain(training: Training, executor: Executor, groups: Sequence[Group]) -> 
         executor.held_bytes(),
         sum(executor.workspace.sizes.values()),
     )
+
+
+def _weight_scale(training: Training, executor: Executor) -> float:
+    """Before the first step, what it would measure, unless that needs other ranks or values."""
+    params, known = executor.params, training.counter.run.get(weight_scale.KEY)
+    if known != 0 or any(x.is_meta for x in params):
+        return float(known or 0)
+    if executor.ownership and executor.ownership.sharded:
+        return 0.0
+    return with_weight_scale(executor.plan, params, training.counter.run, None)[weight_scale.KEY]

@@ -1,9 +1,9 @@
-"""Other libraries' optimisers, from their own arguments and with their own defaults."""
+"""Recipes by name: `auto`, and other libraries' optimisers from their own arguments."""
 
-from talweg.recipe.presets import keras, optax, torch, transformers  # noqa: F401
+from talweg.recipe.presets import auto, keras, optax, torch, transformers  # noqa: F401
 from talweg.recipe.presets.base import Preset
 
 __all__ = ["PRESETS", "Preset"]
 
-PRESETS = Preset._members
-"""Each preset by name. Its signature is that of the optimiser which it reproduces."""
+PRESETS = {name: x for name, x in Preset._members.items() if x is not auto.Auto}
+"""Those of other libraries, by name. Each has the signature of the optimiser that it reproduces."""

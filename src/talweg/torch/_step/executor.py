@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from talweg.engine import phases
+from talweg.engine import phases, weight_scale
 from talweg.engine.phases import Verdict
 from talweg.engine.plan import Plan
-from talweg.engine.routing import Route
+from talweg.engine.routing import MAIN
 from talweg.ops import host
 from talweg.ops.torch import xp
 from talweg.rules.base import State
@@ -28,14 +28,11 @@ from talweg.torch._step.interrupts import Uninterrupted
 from talweg.torch._step.jobs import Task
 from talweg.torch._step.masks import Masks
 from talweg.torch._step.measurements import Measurements
-from talweg.torch._step.run_slots import advance_run
+from talweg.torch._step.run_slots import advance_run, with_weight_scale
 from talweg.torch._step.state import InPlaceState, ParameterState
 from talweg.torch._step.step_counter import Outcome, StepCounter
 from talweg.torch._step.tensors import TensorList, Weights
 from talweg.torch._step.workspace import Workspace, Writer
-
-MAIN = Route(group=0, override=None, companion=False)
-"""The route whose rate is reported."""
 
 
 class Executor:
@@ -135,12 +132,12 @@ class Executor:
         with _modes.without_autocast(self._device_types):
             norm, verdict = self._judge(weights["grad"], measure, clipped_norm, overflowed)
             outcome = Outcome(norm, overflowed)
-            rate = float(recipe.rate(host, rules(MAIN), step))
             found = Measurements(self.plan.entries, self._locals[0]) if diagnose else None
             with Uninterrupted():
                 if verdict.ok is not False:
                     self.state.copy_parameters()
-                    inputs = self._inputs(rules, step, counter.run, verdict, found)
+                    run = with_weight_scale(self.plan, self._locals, counter.run, self.ownership)
+                    inputs = self._inputs(rules, step, run, verdict, found)
                     if self.plan.run_sharers:
                         run = advance_run(self.plan, weights, self.state, inputs, self.ownership)
                         inputs = self._inputs(rules, step, run, verdict, found)
@@ -149,13 +146,17 @@ class Executor:
                 if found:
                     found.complete(weights["grad"], self._locals, self.ownership)
                 counter.measurements = found
+                rate = float(recipe.rate(host, rules(MAIN), step))
+                if (auto := weight_scale.factor(recipe, MAIN, counter.run)) is not None:
+                    rate *= auto
                 counter.count(self.state.counts, present, rate, outcome)
         return norm
 
     def paths(self, rules: Rules, counter: StepCounter) -> list[str]:
         """How each entry is updated, given a gradient like its last one."""
         verdict = Verdict(1.0 if self.plan.recipe.clip else None)
-        inputs = self._inputs(rules, counter.settle().step, counter.run, verdict, None)
+        run = counter.run | {weight_scale.KEY: 1.0}  # no path depends on it
+        inputs = self._inputs(rules, counter.settle().step, run, verdict, None)
         paths = {}
         for owned, batcher in self._rounds:
             weights = self._weights(TensorList(self._locals))

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from talweg._config import hints
-from talweg.engine import phases
+from talweg.engine import phases, weight_scale
 from talweg.engine.phases import Verdict
 from talweg.engine.routing import Route
 from talweg.ops import host
@@ -110,16 +110,18 @@ class StepInputs:
         scheduled = isinstance(rule.lr, Schedule)
         rate = _stacked(list(map(self._rate, rules))) if scheduled else self._rate(rule)
         count = counts[0] if same_count else np.array(counts)
+        factors = [weight_scale.factor(self._recipe, route, self.run) for route in routes]
+        auto = _stacked([1.0 if x is None else x for x in factors]) if any(factors) else None
         try:
-            c = phases.scalars(host, rule, rate, count, self.run)
+            c = phases.scalars(host, rule, rate, count, self.run, auto)
         except (TypeError, ValueError):  # it branches on a number, or hands one to `math`
             return None
         return Inputs(rule, c, self._verdict_on(device), True, self._measurements)
 
     def of_one(self, index: int, route: Route, device: torch.device) -> Inputs:
         if (key := (route, self.counts[index], device)) not in self._known:
-            rule = self._rules(route)
-            c = phases.scalars(host, rule, self._rate(rule), self.counts[index], self.run)
+            rule, auto = self._rules(route), weight_scale.factor(self._recipe, route, self.run)
+            c = phases.scalars(host, rule, self._rate(rule), self.counts[index], self.run, auto)
             self._known[key] = Inputs(rule, c, self._verdict_on(device), False, self._measurements)
         return self._known[key]
 

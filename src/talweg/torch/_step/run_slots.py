@@ -1,8 +1,12 @@
 """Advances the slots of the whole run, which torch keeps on the host beside the counters."""
 
+import math
+import operator
 from collections.abc import Iterator, Sequence
 
-from talweg.engine import phases
+from torch import Tensor
+
+from talweg.engine import phases, weight_scale
 from talweg.engine.plan import Plan
 from talweg.ops import host
 from talweg.ops.torch import xp
@@ -11,6 +15,23 @@ from talweg.torch._distributed.ownership import Ownership
 from talweg.torch._step.inputs import Inputs, StepInputs
 from talweg.torch._step.state import InPlaceState
 from talweg.torch._step.tensors import Weights
+
+
+def with_weight_scale(
+    plan: Plan, params: Sequence[Tensor], run: State, ownership: Ownership | None
+) -> State:
+    """The run's slots with the scale that an `auto_rate` follows, which is measured only once."""
+    if run.get(weight_scale.KEY) != 0:
+        return run
+    parameters = plan.parameters
+    squares = weight_scale.hidden_squares(xp, parameters, params)
+    if ownership and squares:
+        shares = [ownership.shares[i] for i, p in enumerate(parameters) if p.role == "hidden"]
+        squares = ownership.total(*map(operator.mul, map(float, squares), shares)).tolist()
+    scale = float(weight_scale.from_squares(host, parameters, list(map(float, squares))))
+    if not math.isfinite(scale):
+        raise ValueError("auto sets its rate from the hidden weights, and some are not finite")
+    return run | {weight_scale.KEY: scale}
 
 
 def advance_run(

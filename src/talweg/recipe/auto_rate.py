@@ -1,0 +1,45 @@
+"""A rate that follows from the size of the initial weights and the length of the run."""
+
+import math
+from dataclasses import dataclass
+
+from talweg._config import Config, Size
+from talweg.ops import Array
+
+# By version. A released entry never changes, since a recipe's numbers must not move.
+_COEFFICIENTS = {1: 14.0}
+
+
+@dataclass(frozen=True)
+class AutoRate(Config):
+    """Makes the `lr` of a recipe's rule a factor on a rate that needs no tuning.
+
+        rate = lr × schedule × 14σ/√steps
+
+    σ is the rms of the hidden weights before the first step, and is kept in the optimiser's state.
+    The law was fitted for Muon, whose step then moves a matrix by 2.8/√steps of its first size.
+    Weight decay does not follow it: a step takes lr × schedule × weight_decay of each weight.
+    Overrides with a rate of their own keep that rate.
+
+    Args:
+        steps: The length of the run.
+        version: Of the law. A better law will get a new version, and the default will stay 1.
+    """
+
+    steps: Size
+    version: Size = 1
+
+    def _check(self) -> None:
+        if self.version not in _COEFFICIENTS:
+            raise ValueError(
+                f"auto has no version {self.version} in this talweg, whose newest is "
+                f"{max(_COEFFICIENTS)}: upgrade talweg"
+            )
+
+    def at(self, weight_scale: Array) -> Array:
+        """The rate for weights of this rms."""
+        return _COEFFICIENTS[self.version] / math.sqrt(self.steps) * weight_scale
+
+    @property
+    def formula(self) -> str:
+        return f"{_COEFFICIENTS[self.version]:g} × rms / sqrt({self.steps:,})"
