@@ -3,11 +3,14 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: race test bench soak
+.PHONY: race league test bench soak
 .NOTPARALLEL:
 
 race: .venv/race.installed
 	$(BIN)/python -m talweg race $(ARGS)
+
+league: .venv/race.installed
+	$(BIN)/python -m benchmarks.league $(ARGS)
 
 test: .venv/dev.installed
 	$(BIN)/ruff check

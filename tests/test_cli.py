@@ -53,11 +53,11 @@ def test_a_race_prints_its_table_and_writes_its_files(talweg):
 
 
 def test_a_tuned_race_against_the_clock_saves_the_settings_that_won(talweg):
-    options = "--seconds 0.02 --share 0.5 --tune --trials 1 --interleave --seed 7 --device cpu"
+    options = "--seconds 0.02 --share 0.5 --tune --trials 2 --interleave --seed 7 --device cpu"
     paths = "--json r.json --save won.toml --plot r.svg"
     status, out, _ = talweg("race", "sgd", *TASK[:2], *options.split(), *paths.split())
     result = json.loads(Path("r.json").read_text())
-    assert status == 0 and out.count("best of 3 trials") == 2
+    assert status == 0 and out.count("best of 2 trials") == 2 and Path("race-study.log").exists()
     assert result["settings"].items() >= {"seconds": 0.02, "share": 0.5, "seed": 7}.items()
     winner, recipe = min(result["runs"], key=lambda run: run["loss"]), tw.load("won.toml")
     assert (recipe.rule.lr, recipe.schedule.steps) == (winner["lr"], winner["steps"])
@@ -139,9 +139,33 @@ def test_bad_input_gets_one_line_before_any_work(talweg, command, message):
     assert {name: x for name, x in files().items() if "__pycache__" not in name} == before
 
 
+def test_an_error_in_the_users_code_has_its_file_and_line_and_a_failed_race_its_status(talweg):
+    Path("faulty.py").write_text(
+        "from dataclasses import replace\n"
+        "from race_helpers import TASK\n"
+        "def early(): return int('abc')\n"
+        "def batches(seed): yield from zip(range(7), TASK.batches(seed)); raise OSError('shard')\n"
+        "def late(): return replace(TASK, batches=lambda seed: (x for _, x in batches(seed)))\n"
+    )
+    status, _, err = talweg("race", "--workload", "faulty.py:early")
+    assert status == 1 and "(faulty.py, line 3)" in err
+    status, out, _ = talweg("race", "adamw", "--workload", "faulty.py:late", "--steps", "12")
+    assert status == 1 and "OSError: shard (faulty.py, line 4)" in out and "No run finished" in out
+
+
+def test_names_print_as_they_are_typed(talweg):
+    names = ["_best.yaml", "a:smile:.yaml", "[bold]$x$.yaml"]
+    for name in names:
+        Path(name).write_text("rule: adamw")
+    _, out, err = talweg("race", *names, *TASK, "--plot", "p.svg")
+    for text in (out, err, Path("p.svg").read_text()):
+        assert all(name in text for name in names)
+
+
 def test_torchrun_gives_one_report_with_the_losses_of_one_process(talweg):
     Path("odd.py").write_text(MY_TASK.read_text().replace("batch_size=64", "batch_size=7"))
-    race = ["race", "muon", "--workload", "odd.py:make", "--steps", "10", "--json"]
+    race = ["race", "muon", "--workload", "odd.py:make", "--steps", "10", "--tune", "--trials", "3"]
+    race += ["--json"]
     assert talweg(*race, "one.json")[0] == 0
     launch = "-m torch.distributed.run --nproc-per-node 2 --rdzv-backend c10d"
     launch += " --rdzv-endpoint 127.0.0.1:0 --local-addr 127.0.0.1 -m talweg"
@@ -184,7 +208,7 @@ def test_show_draws_the_applied_rates_and_the_pruning_ramp():
 def test_list_names_everything_with_its_arguments(talweg):
     status, out, _ = talweg("list")
     names = {line.strip() for line in out.splitlines()}
-    assert status == 0 and {"soap", "sparsity_ramp", *tw.Rule._members, *PRESETS} <= names
+    assert status == 0 and {"soap", "sparsity_ramp", "auto", *tw.Rule._members, *PRESETS} <= names
     assert "refresh_every=10" in out and "learning_rate=" in out
 
 

@@ -10,33 +10,15 @@ from dataclasses import replace
 import pytest
 import torch
 from pytorch_optimizer import ScheduleFreeAdamW
+from race_helpers import TASK, batches, loss, model
 from torch import nn
 
 import talweg as tw
-from talweg.race import Result, Run, Workload, report, settings, steppers
-from talweg.race.entrants import line_up
+from talweg.race import Result, Run, report, settings, steppers
+from talweg.race.entrants import AutoEntrant, line_up
 from talweg.race.results import Point
-from talweg.race.tuning import Search
 
 race = functools.partial(tw.race.race, progress=False)
-
-
-def model():
-    return nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 8), nn.Tanh(), nn.Linear(8, 1))
-
-
-def batches(seed):
-    generator = torch.Generator().manual_seed(seed)
-    while True:
-        x = torch.randn(16, 4, generator=generator)
-        yield x, 3 * x[:, :1] - x[:, 1:2]
-
-
-def loss(model, batch):
-    return nn.functional.mse_loss(model(batch[0]), batch[1])
-
-
-TASK = Workload(model, batches, loss, itertools.islice(batches(99), 2))
 
 
 def train_by_hand(make_optimizer, steps, factor=lambda step: 1, clip=None):
@@ -249,28 +231,37 @@ def test_the_winner_is_the_first_there_or_against_the_clock_the_lowest():
     assert Result({"seconds": 10, "share": None}, runs).ranking[0].name == "low"
 
 
-def test_tuning_gives_all_the_same_budget_and_races_the_best_on_another_seed():
-    result = race([torch.optim.SGD], TASK, steps=8, tune=True, trials=4)
-    trials = [[t for t in result.trials if t.name == run.name] for run in result.runs]
-    assert 4 < len(trials[0]) == len(trials[1]) <= 12
-    for run, own in zip(result.runs, trials, strict=True):
-        best = min(own, key=lambda trial: trial.loss or math.inf)
-        assert (run.lr, run.momentum) == (best.lr, best.momentum)
-        assert best.loss < own[0].loss and best.seed != run.seed
-        assert len({t.lr for t in own}) > 1 and len({t.momentum for t in own}) > 1
+def test_auto_is_a_default_entrant_and_runs_as_its_recipe_does():
+    assert [entrant.name for entrant in line_up(None)][:2] == ["torch-adamw", "auto"]
+    _, run = race(["auto"], TASK, steps=30).runs
+    expected = train_by_hand(lambda net: tw.torch.Optimizer(net, tw.auto(30)), 30)
+    assert run.recipe == tw.auto(30) and run.loss == pytest.approx(expected, rel=1e-4)
 
 
-@pytest.mark.parametrize(("lr", "momentum"), [(0.32, 0.975), (0.01 / 64, 0.6)])
-def test_the_search_walks_out_to_a_distant_best_through_divergence(lr, momentum):
-    search = Search(line_up([tw.SGD(lr=0.01, momentum=0.9, nesterov=True)])[1])
-    for _ in range(24):
-        setting = search.propose()
-        tried = search.at(setting)
-        miss = math.log(tried.lr / lr) ** 2 + math.log((1 - tried.momentum) / (1 - momentum)) ** 2
-        search.record(setting, miss if tried.lr < 10 * lr else None)
-    best = search.at(search.best)
-    assert (best.lr, best.momentum) == pytest.approx((lr, momentum))
-    assert not search.on_edge
+def test_against_the_clock_auto_is_sized_for_the_steps_that_fit(ticking, monkeypatch):
+    sized, for_length = [], AutoEntrant.for_length
+    monkeypatch.setattr(AutoEntrant, "for_length", lambda x, n: for_length(x, sized.append(n) or n))
+    _, run = race(["auto"], ticking[0], seconds=0.4).runs
+    assert sized == [40] and run.recipe == tw.auto(run.steps)
+
+
+def test_a_workloads_own_baseline_serves_unless_the_race_tunes_one():
+    task = replace(TASK, baseline=tw.AdamW(0.05, (0.6, 0.9), weight_decay=0.2))
+    theirs, ours = race(["adamw"], task, steps=10).runs
+    assert (theirs.lr, theirs.momentum, theirs.beta2, theirs.weight_decay) == (0.05, 0.6, 0.9, 0.2)
+    assert ours.loss == pytest.approx(theirs.loss, rel=1e-4)
+    assert race([], task, steps=2, tune=True, trials=1).runs[0].lr == settings.BASELINE.lr
+
+
+def test_a_model_that_is_not_torchs_is_refused_in_one_sentence():
+    import keras
+
+    sentence = "^the race trains torch.nn.Module models only, and this one is a {}$"
+    with pytest.raises(ValueError, match=sentence.format("keras.Sequential")):
+        replace(TASK, model=keras.Sequential())
+    for build, kind in ((keras.Sequential, "keras.Sequential"), (dict, "dict")):
+        with pytest.raises(ValueError, match=sentence.format(kind)):
+            race([], replace(TASK, model=build))
 
 
 @pytest.mark.parametrize(

@@ -1,15 +1,23 @@
-"""The two built-in workloads."""
+"""The built-in workloads."""
 
 import codecs
 import math
+import tracemalloc
+from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
 from PIL import Image
+from scipy.spatial.transform import Rotation
 
-from talweg.race import race
+from talweg.race import corpus, race
+from talweg.race.baselines import BASELINES
+from talweg.race.llama import Llama
+from talweg.race.loading import load_workload
 from talweg.race.pixels import PixelModel, pixels
+from talweg.race.recurrent import Recurrent
+from talweg.race.regression import regression
 from talweg.race.text import text
 from talweg.race.transformer import Transformer
 
@@ -76,8 +84,13 @@ def test_the_smallest_text_and_a_binary_file_still_give_batches(tmp_path):
 
 @pytest.mark.parametrize(
     "build",
-    [lambda: Transformer(8, 1, 2, 12), lambda: PixelModel(2, 8, 1, 2)],
-    ids=["text", "pixels"],
+    [
+        lambda: Transformer(8, 1, 2, 12),
+        lambda: PixelModel(2, 8, 1, 2),
+        lambda: Llama(8, 1, 2),
+        lambda: Recurrent(8, 1),
+    ],
+    ids=["text", "pixels", "llama", "recurrent"],
 )
 def test_a_model_cannot_see_what_it_predicts(build):
     torch.manual_seed(0)
@@ -127,3 +140,50 @@ def test_the_pixel_model_learns_a_photograph_and_reports_bits_rms_and_samples():
     assert first["parameter_rms"] == pytest.approx(weights.square().mean().sqrt().item())
     assert (run.samples.shape, run.samples.dtype) == ((8, 3, 3, 3), np.uint8)
     assert len(np.unique(run.samples)) > 20
+
+
+@pytest.mark.parametrize("name", ["llama", "conv", "recurrent", "regression"])
+def test_a_built_in_workload_has_its_baseline_repeats_itself_and_learns(name):
+    workload = load_workload(name)
+    assert (workload.name, workload.baseline) == (name, BASELINES[name].adamw)
+    torch.testing.assert_close(first_batch(workload), first_batch(load_workload(name)))
+    workload = replace(workload, validation=workload.validation[:1])
+    (run,) = race([], workload, steps=80, progress=False).runs
+    assert run.loss < 0.95 * run.curve[0].loss
+
+
+def test_the_arm_is_the_product_of_its_joints_rotations():
+    angles, tips = (x.double().numpy() for x in first_batch(regression()))
+    expected = np.zeros((len(angles), 3))
+    for joint, angle in enumerate(angles.T):
+        axis = np.array([[0, 0, 1], [0, -1, 0]][joint % 2])
+        expected = Rotation.from_rotvec(angle[:, None] * axis).apply(expected + np.eye(3)[0] / 2)
+    assert np.std(tips - expected) == pytest.approx(0.01, rel=0.05)
+
+
+def test_text_beyond_the_limit_is_sampled_from_all_over_and_never_held_whole(tmp_path, monkeypatch):
+    monkeypatch.setattr(corpus, "DATA_LIMIT", 2**22)
+    (tmp_path / "large").write_bytes(b"".join(bytes([64 + i]) * 2**20 for i in range(32)))
+    tracemalloc.start()
+    with pytest.warns(UserWarning, match="holds 32.0 MiB, so the race samples 4.0 MiB"):
+        workload = text(tmp_path / "large", batch_size=512)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 1.5 * 2**22
+    assert first_batch(workload).unique().tolist() == list(range(64, 96, 2))
+
+
+def test_a_line_end_or_a_character_may_span_two_pieces(tmp_path, monkeypatch):
+    (tmp_path / "plain").write_text(PROSE + "\N{GRINNING FACE}" * 99, "utf-8")
+    (tmp_path / "saved").write_text(PROSE + "\N{GRINNING FACE}" * 99, "utf-16", newline="\r\n")
+    monkeypatch.setattr(corpus, "_PIECE_BYTES", 12)
+    assert corpus._read([tmp_path / "saved"], "") == (tmp_path / "plain").read_bytes()
+
+
+def test_images_beyond_the_limit_are_sampled(tmp_path, monkeypatch):
+    monkeypatch.setattr("talweg.race.pixels.DATA_LIMIT", 20 * 3 * 32 * 32)
+    for shade in range(4):
+        Image.new("L", (128, 128), shade).save(tmp_path / f"{shade}.png")
+    with pytest.warns(UserWarning, match="holds 192.0 KiB, so the race samples 48.0 KiB"):
+        workload = pixels(tmp_path, batch_size=256)
+    assert first_batch(workload).unique().tolist() == [0, 1, 2, 3]

@@ -20,7 +20,9 @@ FLOORS = {
     "scipy": "1.13",
     "tensorflow": "2.18.1",
     "matplotlib": "3.9",
+    "optuna": "4.0",
     "PIL": "10.3",
+    "psutil": "5.9.4",
     "rich": "13.8",
     "typer": "0.16",
 }
@@ -34,7 +36,7 @@ _EXTRAS = {
     "torch": ("torch",),
     "jax": ("jax", "optax"),
     "keras": ("keras",),
-    "race": ("torch", "matplotlib", "PIL", "rich", "typer"),
+    "race": ("torch", "matplotlib", "optuna", "PIL", "psutil", "rich", "scipy", "typer"),
 }
 
 

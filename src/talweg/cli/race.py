@@ -12,11 +12,18 @@ def race(
     entrants: Annotated[
         list[str] | None,
         Argument(
-            help="Rule names, recipe files, or torch optimiser classes (`torch.optim.RMSprop`, "
-            "`FILE.py:CLASS`). By default: adamw, shampoo, soap, muon.",
+            help="`auto`, rule names, recipe files, or torch optimiser classes "
+            "(`torch.optim.RMSprop`, `FILE.py:CLASS`). "
+            "By default: auto, adamw, shampoo, soap, muon.",
         ),
     ] = None,
-    workload: Annotated[str, Option(help="`text`, `pixels` or `FILE.py:FUNCTION`.")] = "text",
+    workload: Annotated[
+        str,
+        Option(
+            help="`text`, `pixels`, `llama`, `conv`, `recurrent`, `regression` or "
+            "`FILE.py:FUNCTION`."
+        ),
+    ] = "text",
     data: Annotated[
         Path | None, Option(help="Your own file or folder to train on.", readable=False)
     ] = None,
@@ -27,8 +34,14 @@ def race(
     ] = None,
     seed: Annotated[int, Option(help="The first seed.")] = 0,
     seeds: Annotated[int, Option(help="How many seeds to run.")] = 1,
-    tune: Annotated[bool, Option("--tune", help="First search rate and momentum.")] = False,
-    trials: Annotated[int, Option(help="Runs that tuning gives each entrant.")] = 8,
+    tune: Annotated[
+        bool, Option("--tune", help="First search rate, momentum, β2 and decay.")
+    ] = False,
+    trials: Annotated[int, Option(help="Runs that tuning gives each entrant.")] = 24,
+    study: Annotated[
+        Path | None,
+        Option(help="The file that keeps the search.", show_default="race-study.log"),
+    ] = None,
     interleave: Annotated[
         bool, Option("--interleave", help="Take turns, so that a noisy machine slows all alike.")
     ] = False,
@@ -47,7 +60,9 @@ def race(
     data = data and data.expanduser()
     task = load_workload(workload, data)
     inputs = inputs_of([workload, *(entrants or [])], task, data)
-    files = RaceFiles(inputs, json=json, plot=plot, recipe=save, samples=bool(task.samples))
+    study = study or (Path("race-study.log") if tune else None)
+    samples = bool(task.samples)
+    files = RaceFiles(inputs, json=json, plot=plot, recipe=save, study=study, samples=samples)
     result = talweg.race.race(
         entrants or None,
         task,
@@ -58,6 +73,7 @@ def race(
         seeds=seeds,
         tune=tune,
         trials=trials,
+        study=files.study,
         interleave=interleave,
         device=device,
     )
@@ -68,4 +84,6 @@ def race(
             talweg.race.report(result)
         for line in written:
             print(line, flush=True)
-    return _INTERRUPTED if result.interrupted else 0
+    if result.interrupted:
+        return _INTERRUPTED
+    return 0 if any(run.status == "finished" for run in result.runs) else 1

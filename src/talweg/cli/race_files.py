@@ -32,9 +32,11 @@ class RaceFiles:
         json: Path | None,
         plot: Path | None,
         recipe: Path | None,
+        study: Path | None,
         samples: bool,
     ) -> None:
         outputs = Outputs(inputs)
+        self.study = study and outputs.claim(study, "the search")
         self._json = json and outputs.claim(json, "the JSON")
         recipe = recipe or outputs.spare(Path("race-winner.yaml"), keep_old=True)
         self._recipe = outputs.claim(recipe, "the recipe", RECIPE_SUFFIXES)
@@ -48,6 +50,8 @@ class RaceFiles:
         if self._json and (result.runs or result.trials):
             self._json.write_text(json.dumps(result.to_dict(), indent=2, allow_nan=False) + "\n")
             yield f"Figures: {self._json}"
+        if self.study and result.trials:
+            yield f"Search: {self.study}"
         if (best := result.best) and best.recipe and not result.interrupted:
             best.recipe.save(self._recipe)
             yield f"Best recipe ({best.name}): {self._recipe}"

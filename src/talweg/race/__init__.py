@@ -7,6 +7,17 @@ with needs("race"):
     from talweg.race.figures import plot, plot_samples
     from talweg.race.results import Result, Run, Standing
     from talweg.race.tables import report
+    from talweg.race.verdict import Verdict
     from talweg.race.workload import Workload
 
-__all__ = ["Result", "Run", "Standing", "Workload", "plot", "plot_samples", "race", "report"]
+__all__ = [
+    "Result",
+    "Run",
+    "Standing",
+    "Verdict",
+    "Workload",
+    "plot",
+    "plot_samples",
+    "race",
+    "report",
+]

@@ -1,10 +1,12 @@
 """The race: a warm-up, tuning if it is asked for, and a run of each entrant for each seed."""
 
 from collections.abc import Iterable, Mapping
+from pathlib import Path
 
 import torch
 
 import talweg
+from talweg._extras import needs
 from talweg.race import settings
 from talweg.race.entrants import Entrant, EntrantSpec, line_up
 from talweg.race.loading import load_workload
@@ -12,10 +14,9 @@ from talweg.race.progress import Bar
 from talweg.race.replicas import join
 from talweg.race.results import Result
 from talweg.race.runner import Budget, Runner, short_collections
-from talweg.race.tuning import Search
 from talweg.race.workload import Workload
 
-_MOST_WIDENING = 3
+_TUNING_SEED = 1000  # after the first, so that a stored search serves any usual number of seeds
 
 
 def race(
@@ -28,7 +29,8 @@ def race(
     seed: int = 0,
     seeds: int = 1,
     tune: bool = False,
-    trials: int = 8,
+    trials: int = 24,
+    study: str | Path | None = None,
     interleave: bool = False,
     device: str | torch.device = "cpu",
     progress: bool = True,
@@ -41,16 +43,17 @@ def race(
     Args:
         entrants: a list, or a dict by name, of rule names, rules, recipes, recipe files and
             torch optimiser classes (or functions from parameters to an optimiser). By default,
-            the tuned rules.
-        workload: a `Workload`, "text", "pixels" or "file.py:function".
+            "auto" and the tuned rules.
+        workload: a `Workload`, the name of a built-in one, or "file.py:function".
         steps: the length of each run.
         seconds: the training time of each run, instead of `steps`.
         share: gives the other entrants this share of the baseline's time.
         seed: the first seed.
         seeds: how many seeds to run.
-        tune: first search each entrant's rate and momentum, on a seed that the race does not use.
-        trials: the runs that tuning gives each entrant. While the best setting of any lies on
-            the edge of its range all get more, up to three times as many.
+        tune: first search each entrant's rate, momentum, β2 and weight decay, on a seed that the
+            race does not use. "auto" has none of these, and runs as it is.
+        trials: the runs that tuning gives each entrant.
+        study: a file that keeps the trials, so that the search resumes and workers can share it.
         interleave: let the entrants take turns, so that a noisy machine slows them alike. All
             their models are then in memory together.
         device: where to train.
@@ -60,11 +63,12 @@ def race(
     for name, value, least in (("seed", seed, 0), ("seeds", seeds, 1), ("trials", trials, 1)):
         if not (isinstance(value, int) and least <= value < 2**32):
             raise ValueError(f"{name} must be a whole number in [{least}, 2³²), got {value}")
-    field = line_up(entrants)
     if isinstance(workload, str):
         workload = load_workload(workload)
     if not isinstance(workload, Workload):
         raise ValueError(f"workload must be a Workload or the name of one, got {workload!r:.80}")
+    # A search starts from the same settings whatever an earlier one has found, and so repeats it.
+    field = line_up(entrants, (None if tune else workload.baseline) or settings.BASELINE)
     with join(device) as replicas, Bar(progress and replicas.rank == 0) as bar, short_collections():
         result = Result(
             {"workload": workload.name, **budget.to_dict(), "seed": seed, "seeds": seeds}
@@ -73,11 +77,15 @@ def race(
             | {"torch": str(torch.__version__), "talweg": talweg.__version__}
         )
         runner = Runner(workload, budget, replicas, interleave, bar.advance)
-        bar.expect(len(field) * (seeds + trials * tune))
+        bar.expect(len(field) * seeds)
         try:
             runner.warm_up(field, seed)
             if tune:
-                field = _tune(field, runner, seed + seeds, trials, result, bar)
+                with needs("race"):  # Optuna takes a second to import
+                    from talweg.race.tuning import Tuner
+                path = Path(study) if study else None
+                tuner = Tuner(runner, seed + max(seeds, _TUNING_SEED), trials, path, bar)
+                field = tuner.tune(field, result)
             for each in range(seed, seed + seeds):
                 _race(field, runner, each, result, bar)
         except KeyboardInterrupt:
@@ -92,23 +100,3 @@ def _race(field: list[Entrant], runner: Runner, seed: int, result: Result, bar: 
         run.seconds_to_baseline = run.seconds_to(baseline.loss)
         result.runs.append(run)
         bar.announce(run)
-
-
-def _tune(
-    field: list[Entrant], runner: Runner, seed: int, trials: int, result: Result, bar: Bar
-) -> list[Entrant]:
-    """Each round tries one new setting for every entrant, so all get the same budget."""
-    searches = [Search(entrant) for entrant in field]
-    for done in range(trials * _MOST_WIDENING):
-        if done >= trials:
-            if not any(search.on_edge for search in searches):
-                break
-            bar.expect(len(field))
-        proposals = [(search, search.propose()) for search in searches]
-        runs = runner.run([search.at(offset) for search, offset in proposals], seed, trial=True)
-        for (search, offset), run in zip(proposals, runs, strict=True):
-            search.record(offset, run.loss)
-            result.trials.append(run)
-            bar.announce(run)
-    result.on_edge = [search.entrant.name for search in searches if search.on_edge]
-    return [search.at(search.best) for search in searches]

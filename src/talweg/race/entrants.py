@@ -11,13 +11,15 @@ import torch
 
 from talweg._config import suggest
 from talweg.race import settings
+from talweg.race.hyperparameters import Hyperparameters
 from talweg.race.loading import load_object
-from talweg.race.steppers import Stepper, TalwegStepper, TorchStepper
-from talweg.recipe import Recipe, load
+from talweg.race.steppers import Loss, Stepper, TalwegStepper, TorchStepper
+from talweg.recipe import Recipe, auto, load
 from talweg.recipe.recipe import as_recipe
-from talweg.rules import Rule
+from talweg.rules import AdamW, Rule
 
 BASELINE = "torch-adamw"
+AUTO = "auto"
 RECIPE_SUFFIXES = (".yaml", ".yml", ".json", ".toml")
 
 Factory: TypeAlias = Callable[..., torch.optim.Optimizer]
@@ -25,25 +27,73 @@ EntrantSpec: TypeAlias = str | Path | Rule | Recipe | Factory
 
 
 @dataclass(frozen=True)
-class RecipeEntrant:
-    """A recipe. One that is not `as_written` follows the race's schedule."""
+class Entrant:
+    """An optimiser under the name that it races by."""
 
     name: str
+
+    @property
+    def arguments(self) -> Mapping[str, Any]:
+        """Of its optimiser or its main rule, by name."""
+        return {}
+
+    def for_length(self, steps: int) -> "Entrant":
+        """Itself, ready for a run of about this many steps."""
+        return self
+
+    def rate_factor(self, spent: int, allowed: int) -> float | None:
+        """Its schedule, in steps or in time. None leaves the rate to the optimiser."""
+        return settings.schedule(allowed)(spent)
+
+    def recipe_for(self, steps: int) -> Recipe | None:
+        """The recipe that repeats a run of this length, if a recipe can."""
+        return None
+
+    def stepper(self, model: torch.nn.Module, loss: Loss) -> Stepper:
+        raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class Tunable(Entrant):
+    """An entrant whose hyper-parameters a search may change."""
+
+    @property
+    def hyperparameters(self) -> Hyperparameters:
+        return Hyperparameters.of(self.arguments)
+
+    @property
+    def defaults(self) -> Hyperparameters:
+        """Those of its rule or its class, as they come."""
+        raise NotImplementedError
+
+    def tuned(self, setting: Hyperparameters) -> Self:
+        raise NotImplementedError
+
+    def describe(self) -> str:
+        """All its settings, in words that are the same in any process."""
+        raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class RecipeEntrant(Tunable):
+    """A recipe. One that is not `as_written` follows the race's schedule."""
+
     recipe: Recipe
     as_written: bool = False
 
     @property
-    def lr(self) -> float | None:
-        return _number(self.recipe.rule.lr)
+    def arguments(self) -> Mapping[str, Any]:
+        return vars(self.recipe.rule)
 
     @property
-    def momentum(self) -> float | None:
-        return _momentum(vars(self.recipe.rule))
+    def defaults(self) -> Hyperparameters:
+        return Hyperparameters.of(_defaults(type(self.recipe.rule)))
 
-    def tuned(self, scale: float, momentum: float | None) -> Self:
-        """With every rate multiplied by `scale`, and another momentum."""
-        rule = _scaled(self.recipe.rule, scale)
-        rule = replace(rule, **_set_momentum(vars(rule), momentum))
+    def tuned(self, setting: Hyperparameters) -> Self:
+        """The overrides' rates change by the same factor as the main rule's."""
+        rule = replace(self.recipe.rule, **setting.changes_to(self.arguments))
+        before = self.hyperparameters.lr
+        scale = setting.lr / before if setting.lr and before else 1
         overrides = dict(self.recipe.overrides or {})
         overrides |= {key: _scaled(x, scale) for key, x in self.recipe.replacements.items()}
         for key, table in self.recipe.tables.items():
@@ -51,68 +101,98 @@ class RecipeEntrant:
                 overrides[key] = {**table, "lr": table["lr"] * scale}
         return replace(self, recipe=replace(self.recipe, rule=rule, overrides=overrides))
 
+    def on_race_schedule(self) -> Self:
+        """With the race's schedule in place of its own, so that it fits a run of any length."""
+        return replace(self, recipe=replace(self.recipe, schedule=None), as_written=False)
+
+    def describe(self) -> str:
+        return repr((self.recipe.to_dict(), self.as_written))
+
+    def rate_factor(self, spent: int, allowed: int) -> float | None:
+        return None if self.as_written else super().rate_factor(spent, allowed)
+
     def recipe_for(self, steps: int) -> Recipe:
-        """The recipe that repeats a run of this length."""
         if self.as_written:
             return self.recipe
         return replace(self.recipe, schedule=settings.schedule(steps))
 
-    def stepper(self, model: torch.nn.Module, loss: Callable[..., torch.Tensor]) -> Stepper:
+    def stepper(self, model: torch.nn.Module, loss: Loss) -> Stepper:
         return TalwegStepper(model, loss, self.recipe)
+
+
+@dataclass(frozen=True)
+class AutoEntrant(Entrant):
+    """`talweg.auto` for a run of `steps`, with its schedule fitted to the run's real length."""
+
+    steps: int = settings.STEPS
+
+    def for_length(self, steps: int) -> Self:
+        return replace(self, steps=steps)
+
+    def rate_factor(self, spent: int, allowed: int) -> float | None:
+        schedule = auto(allowed).schedule
+        return schedule(spent) if schedule else None
+
+    def recipe_for(self, steps: int) -> Recipe:
+        return auto(max(steps, 1))
+
+    def stepper(self, model: torch.nn.Module, loss: Loss) -> Stepper:
+        return TalwegStepper(model, loss, replace(auto(self.steps), schedule=None))
 
 
 class Baseline(RecipeEntrant):
     """An AdamW recipe, run by torch's own fused optimiser."""
 
-    def stepper(self, model: torch.nn.Module, loss: Callable[..., torch.Tensor]) -> Stepper:
-        arguments = {k: vars(self.recipe.rule)[k] for k in ("lr", "betas", "eps", "weight_decay")}
+    def stepper(self, model: torch.nn.Module, loss: Loss) -> Stepper:
+        arguments = {k: self.arguments[k] for k in ("lr", "betas", "eps", "weight_decay")}
         factory = functools.partial(torch.optim.AdamW, fused=True, **arguments)
         return TorchStepper(model, loss, factory)
 
 
 @dataclass(frozen=True)
-class ClassEntrant:
+class ClassEntrant(Tunable):
     """A torch optimiser class with its arguments bound, or a function that builds one."""
 
-    name: str
     factory: functools.partial[torch.optim.Optimizer]
-    as_written = False
 
     @property
-    def lr(self) -> float | None:
-        return _number(_defaults(self.factory).get("lr"))
+    def arguments(self) -> Mapping[str, Any]:
+        return _defaults(self.factory)
 
     @property
-    def momentum(self) -> float | None:
-        return _momentum(_defaults(self.factory))
+    def defaults(self) -> Hyperparameters:
+        return Hyperparameters.of(_defaults(self.factory.func))
 
-    def tuned(self, scale: float, momentum: float | None) -> Self:
-        arguments = _set_momentum(_defaults(self.factory), momentum)
-        if self.lr is not None:
-            arguments["lr"] = self.lr * scale
-        return replace(self, factory=functools.partial(self.factory, **arguments))
+    def tuned(self, setting: Hyperparameters) -> Self:
+        changes = setting.changes_to(self.arguments)
+        return replace(self, factory=functools.partial(self.factory, **changes))
 
-    def recipe_for(self, steps: int) -> None:
-        """A class has no recipe."""
+    def describe(self) -> str:
+        maker = self.factory.func
+        return repr((maker.__module__, maker.__qualname__, self.arguments))
 
-    def stepper(self, model: torch.nn.Module, loss: Callable[..., torch.Tensor]) -> Stepper:
+    def stepper(self, model: torch.nn.Module, loss: Loss) -> Stepper:
         return TorchStepper(model, loss, self.factory)
 
 
-Entrant: TypeAlias = RecipeEntrant | ClassEntrant
+def line_up(
+    entries: Iterable[EntrantSpec] | Mapping[str, EntrantSpec] | None,
+    adamw: AdamW = settings.BASELINE,
+) -> list[Entrant]:
+    """The baseline, then the entries (by default auto and the tuned rules), each under its name.
 
-
-def line_up(entries: Iterable[EntrantSpec] | Mapping[str, EntrantSpec] | None) -> list[Entrant]:
-    """The baseline, then the entries (by default the tuned rules), each under its own name."""
+    `adamw` has the settings of the baseline, and of the entry "adamw".
+    """
+    known = settings.UNTUNED | settings.TUNED | {"adamw": adamw}
     if entries is None:
-        entries = list(settings.TUNED)
+        entries = [AUTO, *settings.TUNED]
     if isinstance(entries, str) or not isinstance(entries, Iterable):
         entries = [entries]
     if isinstance(entries, Mapping):
-        entrants = [replace(_entrant(entry), name=name) for name, entry in entries.items()]
+        entrants = [replace(_entrant(entry, known), name=name) for name, entry in entries.items()]
     else:
-        entrants = [_entrant(entry) for entry in entries if entry not in ("baseline", BASELINE)]
-    named: dict[str, Entrant] = {BASELINE: Baseline(BASELINE, _clipped(settings.BASELINE))}
+        entrants = [_entrant(x, known) for x in entries if x not in ("baseline", BASELINE)]
+    named: dict[str, Entrant] = {BASELINE: Baseline(BASELINE, _clipped(adamw))}
     for entrant in entrants:
         name, count = entrant.name, 1
         while name in named:
@@ -122,11 +202,11 @@ def line_up(entries: Iterable[EntrantSpec] | Mapping[str, EntrantSpec] | None) -
     return list(named.values())
 
 
-def _entrant(entry: EntrantSpec) -> Entrant:
+def _entrant(entry: EntrantSpec, known: Mapping[str, Rule | Recipe]) -> Entrant:
     if isinstance(entry, str | Path):
-        return _named(str(entry))
+        return _named(str(entry), known)
     if isinstance(entry, Recipe):
-        return RecipeEntrant(entry.rule.name, entry, as_written=True)
+        return RecipeEntrant(AUTO if entry.auto_rate else entry.rule.name, entry, as_written=True)
     if isinstance(entry, Rule):
         return RecipeEntrant(entry.name, _clipped(entry))
     maker = entry.func if isinstance(entry, functools.partial) else entry
@@ -137,17 +217,18 @@ def _entrant(entry: EntrantSpec) -> Entrant:
     raise ValueError(f"{entry!r:.80} is not a rule, a recipe or a torch.optim.Optimizer class")
 
 
-def _named(text: str) -> Entrant:
-    known = settings.UNTUNED | settings.TUNED
-    if (name := text.lower()) in known or name in Rule._members:
+def _named(text: str, known: Mapping[str, Rule | Recipe]) -> Entrant:
+    if (name := text.lower()) == AUTO and name not in Rule._members:
+        return AutoEntrant(name)
+    if name in known or name in Rule._members:
         return RecipeEntrant(name, _clipped(known.get(name) or Rule._members[name]()))
     if name.endswith(RECIPE_SUFFIXES) or Path(text).is_file():
         return RecipeEntrant(Path(text).name, load(text), as_written=True)
     if ":" in text or "." in text:
-        return replace(_entrant(load_object(text)), name=text.rpartition("/")[2])
+        return replace(_entrant(load_object(text), known), name=text.rpartition("/")[2])
     raise ValueError(
         f"{text!r} is not a rule, a recipe file or an optimiser class; "
-        + suggest(text, Rule._members | known)
+        + suggest(text, [AUTO, *Rule._members])
     )
 
 
@@ -169,27 +250,5 @@ def _scaled(rule: Rule, scale: float) -> Rule:
     return rule if scale == 1 else replace(rule, lr=rule.lr * scale)
 
 
-def _defaults(factory: Factory) -> dict[str, Any]:
+def _defaults(factory: Callable[..., Any]) -> dict[str, Any]:
     return {key: p.default for key, p in inspect.signature(factory).parameters.items()}
-
-
-def _number(value: object) -> float | None:
-    return float(value) if isinstance(value, int | float) else None
-
-
-def _momentum_key(arguments: Mapping[str, Any]) -> str | None:
-    return next((key for key in ("betas", "momentum", "beta", "beta1") if key in arguments), None)
-
-
-def _momentum(arguments: Mapping[str, Any]) -> float | None:
-    """The momentum among an optimiser's arguments, if it has one that is a plain number."""
-    value = arguments.get(_momentum_key(arguments) or "")
-    return _number(value[0] if isinstance(value, tuple | list) else value)
-
-
-def _set_momentum(arguments: Mapping[str, Any], momentum: float | None) -> dict[str, Any]:
-    """The change to an optimiser's arguments that gives it this momentum."""
-    key = _momentum_key(arguments)
-    if key is None or momentum is None:
-        return {}
-    return {key: (momentum, *arguments[key][1:]) if key == "betas" else momentum}

@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
 
 from talweg.race.results import Result, Run, format_loss
 from talweg.race.tables import describe_race
@@ -28,10 +29,7 @@ def plot(result: Result, path: str | Path) -> None:
     by_time.set(xlabel="training time (s)", ylabel="validation loss")
     by_step.set(xlabel="steps")
     _frame(by_time, result.runs)
-    for text in figure.legend(
-        *by_time.get_legend_handles_labels(), loc="outside right center", frameon=False
-    ).get_texts():
-        text.set_parse_math(False)
+    _legend(figure, [line for line in by_time.lines if line.get_marker() == "o"])
     figure.savefig(path)
 
 
@@ -73,6 +71,13 @@ def _draw(axes: Axes, result: Result, along: str) -> None:
     axes.set_xlim(left=0)
     axes.grid(alpha=0.25)
     axes.spines[["top", "right"]].set_visible(False)
+
+
+def _legend(figure: Figure, lines: list[Line2D]) -> None:
+    """Labels are set afterwards, since matplotlib hides one that starts with an underscore."""
+    legend = figure.legend(lines, ["-"] * len(lines), loc="outside right center", frameon=False)
+    for text, line in zip(legend.get_texts(), lines, strict=True):
+        text.set(text=line.get_label(), parse_math=False)
 
 
 def _frame(axes: Axes, runs: list[Run]) -> None:

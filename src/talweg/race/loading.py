@@ -4,32 +4,41 @@ import functools
 import importlib
 import importlib.util
 import inspect
+import os
+import site
 import sys
+import sysconfig
 import traceback
+from dataclasses import replace
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from talweg._config import suggest
-from talweg.race.workload import Workload
-
-_BUILT_IN = {"text": "talweg.race.text:text", "pixels": "talweg.race.pixels:pixels"}
+from talweg.race.baselines import BASELINES
+from talweg.race.workload import NotTorch, Workload
 
 
 def load_workload(reference: str, data: str | Path | None = None) -> Workload:
     """Call a built-in or a user's function that makes a workload, with `data` if there is any."""
-    reference = _BUILT_IN.get(reference, reference)
-    if ":" not in reference:
-        choices = suggest(reference, _BUILT_IN)
+    if reference not in BASELINES and ":" not in reference:
+        choices = suggest(reference, BASELINES)
         raise ValueError(f"workload {reference!r} is not built in or FILE.py:FUNCTION; {choices}")
-    make = load_object(reference)
+    make = load_object(reference if ":" in reference else f"talweg.race.{reference}:{reference}")
     arguments = () if data is None else (Path(data),)
     try:
         inspect.signature(make).bind(*arguments)
     except TypeError as error:
         call = "with the path of the data" if arguments else "without data"
         raise ValueError(f"{reference} cannot be called {call}: {error}") from None
-    workload = make(*arguments)
+    if reference in BASELINES:
+        return replace(make(*arguments), baseline=None if data else BASELINES[reference].adamw)
+    try:
+        workload = make(*arguments)
+    except NotTorch:
+        raise
+    except Exception as error:
+        raise ValueError(f"{reference} failed: {describe(error)}") from error
     if not isinstance(workload, Workload):
         raise ValueError(f"{reference} must return a Workload, got {type(workload).__name__}")
     return workload
@@ -52,7 +61,8 @@ def load_object(reference: str) -> Any:
 
 def describe(error: BaseException) -> str:
     """An error in one line, with the last place that it passed outside the libraries."""
-    libraries = sys.prefix, sys.base_prefix, str(Path(__file__).parents[1]), "<"
+    folders = sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages()
+    libraries = *(x + os.sep for x in (*folders, str(Path(__file__).parents[1]))), "<"
     frames = traceback.extract_tb(error.__traceback__)
     own = [frame for frame in frames if not frame.filename.startswith(libraries)]
     place = f" ({Path(own[-1].filename).name}, line {own[-1].lineno})" if own else ""

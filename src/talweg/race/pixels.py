@@ -14,7 +14,7 @@ from torch.nn import functional
 
 import talweg.nn
 from talweg.race.transformer import Block
-from talweg.race.workload import Workload, files_in
+from talweg.race.workload import DATA_LIMIT, Workload, files_in, warn_of_sampling
 
 _TILE = 32
 _HOLD_OUT_EVERY = 10
@@ -68,7 +68,7 @@ def pixels(
     files = files_in(source)
     if source.is_dir():
         files = [file for file in files if file.suffix.lower() in _SUFFIXES]
-    tiles = [tile for file in files for tile in _tiles(file)]
+    tiles = _sampled_tiles(files, source)
     if len(tiles) < _HOLD_OUT_EVERY:
         raise ValueError(
             f"{source} has {len(tiles)} tiles of {_TILE}×{_TILE} pixels; "
@@ -87,6 +87,21 @@ def pixels(
         samples=_samples,
         files=tuple(files),
     )
+
+
+def _sampled_tiles(files: list[Path], source: Path) -> list[np.ndarray]:
+    """All the tiles, or every second, fourth and so on, if there are too many to hold."""
+    kept: list[np.ndarray] = []
+    seen, every = 0, 1
+    for tile in (tile for file in files for tile in _tiles(file)):
+        if seen % every == 0:
+            kept.append(tile.copy())  # a view would keep its whole image
+        if len(kept) * tile.nbytes > DATA_LIMIT:
+            kept, every = kept[::2], 2 * every
+        seen += 1
+    if every > 1:
+        warn_of_sampling(source, seen * kept[0].nbytes, len(kept) * kept[0].nbytes)
+    return kept
 
 
 def _tiles(file: Path) -> list[np.ndarray]:

@@ -13,7 +13,9 @@ class Bar:
     """Counts runs. It is drawn only between turns, since a drawing thread would be on the clock."""
 
     def __init__(self, visible: bool) -> None:
-        self._console = Console(stderr=True, quiet=not visible, markup=False, highlight=False)
+        self._console = Console(
+            stderr=True, quiet=not visible, markup=False, highlight=False, emoji=False
+        )
         self._progress = Progress(
             BarColumn(),
             TaskProgressColumn(),
@@ -46,9 +48,10 @@ class Bar:
         """Print a line, which also serves as the progress in a log file."""
         figures = {"loss": run.loss, **run.curve[-1].metrics} if run.loss is not None else {}
         outcome = ", ".join(f"{key} {format_loss(x)}" for key, x in figures.items()) or run.status
-        self._console.print(
+        self.say(
             f"{run.name} (seed {run.seed}, {describe_setting(run)}): "
-            f"{outcome} after {run.steps} steps, {run.seconds:.1f} s",
-            style="dim",
-            soft_wrap=True,
+            f"{outcome} after {run.steps} steps, {run.seconds:.1f} s"
         )
+
+    def say(self, line: str) -> None:
+        self._console.print(line, style="dim", soft_wrap=True)

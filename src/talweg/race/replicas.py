@@ -5,12 +5,15 @@ import signal
 import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from typing import TypeVar
 
 import torch
 from torch import distributed
 from torch.nn.parallel import DistributedDataParallel
 
 from talweg.race.workload import Batch, map_tensors
+
+T = TypeVar("T")
 
 
 class Replicas:
@@ -55,6 +58,13 @@ class Replicas:
         if agreed.pop():
             raise KeyboardInterrupt
         return agreed
+
+    def first(self, value: T) -> T:
+        """The first rank's value."""
+        values = [value]
+        if self.size > 1:
+            distributed.broadcast_object_list(values, device=self.device)
+        return values[0]
 
     def _interrupt(self, *_: object) -> None:
         """Stop after the step, since a compiler's callback would swallow an exception now.

@@ -3,13 +3,16 @@
 import math
 import statistics
 from collections.abc import Iterable
-from dataclasses import dataclass, field, is_dataclass
+from dataclasses import KW_ONLY, dataclass, field, is_dataclass
 from itertools import takewhile
 from typing import Any, Literal
 
 import numpy as np
 
+from talweg.race.verdict import Verdict, judge
 from talweg.recipe import Recipe
+
+_UPTURN = 0.02
 
 
 @dataclass(frozen=True)
@@ -24,7 +27,10 @@ class Point:
 
 @dataclass
 class Run:
-    """One entrant's training from one seed. `loss` is the final validation loss, if it finished."""
+    """One entrant's training from one seed. `loss` is the final validation loss, if it finished.
+
+    `contention` is the share of the processors that it needed which other work took.
+    """
 
     name: str
     seed: int
@@ -44,6 +50,18 @@ class Run:
     recipe: Recipe | None = None
     curve: list[Point] = field(default_factory=list, repr=False)
     samples: np.ndarray | None = field(default=None, repr=False, compare=False)
+    _: KW_ONLY
+    beta2: float | None = None
+    weight_decay: float | None = None
+    contention: float = 0.0
+
+    @property
+    def upturn(self) -> Point | None:
+        """The lowest validation, if the run ended clearly above it."""
+        if self.loss is None or not self.curve:
+            return None
+        lowest = min(self.curve, key=lambda point: point.loss)
+        return lowest if self.loss - lowest.loss > _UPTURN * abs(lowest.loss) else None
 
     def seconds_to(self, target: float | None) -> float | None:
         """The time of the first validation that reached `target` with no later one above it.
@@ -100,7 +118,7 @@ class Standing:
 class Result:
     """The runs of a race in the order that they ended, the baseline's first.
 
-    `on_edge` names the entrants whose tuning was still heading outward when it had to stop.
+    `on_edge` names the entrants whose best rate was the highest or the lowest that they tried.
     """
 
     settings: dict[str, Any]
@@ -111,6 +129,16 @@ class Result:
 
     def runs_of(self, name: str) -> list[Run]:
         return [run for run in self.runs if run.name == name]
+
+    @property
+    def timed(self) -> bool:
+        """Whether the race was against the clock, and not over equal steps."""
+        return bool(self.settings["seconds"] or self.settings["share"])
+
+    @property
+    def verdict(self) -> Verdict:
+        """Who won, and how sure that is."""
+        return judge(self)
 
     @property
     def standings(self) -> list[Standing]:
@@ -124,10 +152,9 @@ class Result:
         In a race of equal steps, the best is first to the baseline's loss. In one against the
         clock, it has the lowest loss.
         """
-        timed = self.settings["seconds"] or self.settings["share"]
         return sorted(
             (standing for standing in self.standings if standing.loss.median < math.inf),
-            key=lambda s: (0 if timed else s.share_to_baseline.median, s.loss.median),
+            key=lambda s: (0 if self.timed else s.share_to_baseline.median, s.loss.median),
         )
 
     @property
@@ -139,9 +166,8 @@ class Result:
     def to_dict(self) -> dict[str, Any]:
         """Everything but the samples, as strict JSON allows: None for what is not finite."""
         winner = None if self.interrupted else next((s.name for s in self.ranking), None)
-        return _plain(
-            {"runs": self.runs, "standings": self.standings, "winner": winner} | vars(self)
-        )
+        found = {"standings": self.standings, "winner": winner, "verdict": self.verdict}
+        return _plain({"runs": self.runs} | found | vars(self))
 
     def _standing(self, name: str) -> Standing:
         runs = self.runs_of(name)

@@ -7,13 +7,13 @@ from dataclasses import dataclass, field
 from itertools import pairwise
 
 from talweg._config import Config, Positive, Size
+from talweg.race.contention import ContentionMeter
 from talweg.race.entrants import Entrant
 from talweg.race.loading import describe
 from talweg.race.replicas import Replicas
 from talweg.race.results import Point, Run
-from talweg.race.settings import schedule
 from talweg.race.trainer import Trainer
-from talweg.race.workload import Workload
+from talweg.race.workload import NotTorch, Workload
 
 _TURNS = 40
 _VALIDATE_EVERY = 5
@@ -59,6 +59,7 @@ class Runner:
     interleave: bool
     on_turn: Callable[[str, float], None]
     _first_step_seconds: dict[str, float] = field(default_factory=dict)
+    _step_seconds: dict[str, float] = field(default_factory=dict)
     _untrained: dict[int, Point] = field(default_factory=dict)
 
     def warm_up(self, entrants: Sequence[Entrant], seed: int) -> None:
@@ -69,6 +70,8 @@ class Runner:
         """
         try:
             self._warm_up_process(entrants[0], seed)
+        except NotTorch:
+            raise
         except Exception as error:
             raise ValueError(f"the workload cannot run: {describe(error)}") from error
         for entrant in entrants:
@@ -85,17 +88,29 @@ class Runner:
             _sweep()
             trainers = [self._start(entrant, seed) for entrant in group]
             baseline = baseline or trainers[0].run
+            meter = ContentionMeter(self.replicas.device)
             for turn in range(1, _TURNS + 1):
                 for trainer in trainers:
                     self._take_turn(trainer, baseline, turn, trial)
                     task = f"tuning {trainer.run.name}" if trial else trainer.run.name
                     self.on_turn(task, 1 / _TURNS)
+            (contention,) = self.replicas.largest(meter.contention())
             for trainer in trainers:
                 run = trainer.finish()
+                run.contention = contention
                 if run.status == "finished" and not trial:
                     trainer.draw_samples()
                 yield run
             del trainers, trainer
+
+    def expected_steps(self, entrant: Entrant) -> int:
+        """The length of its runs. Against the clock, that is an estimate from the warm-up."""
+        (baseline, its_pace), *_ = self._step_seconds.items()
+        steps, share = self.budget.steps, None if entrant.name == baseline else self.budget.share
+        if steps and not share:
+            return steps
+        seconds = (self.budget.seconds or (steps or 0) * its_pace) * (share or 1)
+        return max(round(seconds / max(self._step_seconds[entrant.name], 1e-6)), 1)
 
     def _warm_up_process(self, baseline: Entrant, seed: int) -> None:
         self.workload.check_fresh()
@@ -108,14 +123,17 @@ class Runner:
     def _try_out(self, entrant: Entrant, seed: int) -> None:
         _sweep()
         trainer = Trainer(entrant, self.workload, seed, self.replicas)
-        totals = []
+        totals, clock = [], []
         for _ in range(_WARM_UP_STEPS):
             trainer.step(0.0)
             totals.append(trainer.overhead_seconds)
+            clock.append(trainer.run.seconds)
+        self._step_seconds[entrant.name] = min(after - before for before, after in pairwise(clock))
         ordinary = min(after - before for before, after in pairwise(totals))
         self._first_step_seconds[entrant.name] = totals[-1] - ordinary * (len(totals) - 1)
 
     def _start(self, entrant: Entrant, seed: int) -> Trainer:
+        entrant = entrant.for_length(self.expected_steps(entrant))
         trainer = Trainer(entrant, self.workload, seed, self.replicas)
         if seed not in self._untrained:
             self._untrained[seed] = trainer.measure()
@@ -130,7 +148,7 @@ class Runner:
                 spent, cost, allowed = self.budget.read(run, baseline)
                 if run.steps and (spent + cost) * _TURNS > allowed * turn:
                     break
-                trainer.step(schedule(allowed)(spent))
+                trainer.step(trainer.entrant.rate_factor(spent, allowed))
             due = turn == _TURNS if trial else _validation_due(run, baseline, turn)
             if due and run.status == "running" and run.steps > run.curve[-1].step:
                 run.curve.append(trainer.measure())

@@ -41,7 +41,8 @@ def describe_race(result: Result) -> str:
 
 def describe_setting(run: Run) -> str:
     rate = "its own rate" if run.lr is None else f"lr {run.lr:.3g}"
-    return rate if run.momentum is None else f"{rate}, momentum {run.momentum:g}"
+    others = {"momentum": run.momentum, "β2": run.beta2, "decay": run.weight_decay or None}
+    return ", ".join([rate, *(f"{key} {x:g}" for key, x in others.items() if x is not None)])
 
 
 def _table(result: Result) -> Table:
@@ -50,7 +51,8 @@ def _table(result: Result) -> Table:
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
     for column in columns:
         table.add_column(column, justify="left" if column == "entrant" else "right")
-    winners = [standing.name for standing in result.ranking[:1]]
+    verdict = result.verdict
+    winners = () if verdict.outcome == "busy" else verdict.leaders
     for row in rows:
         style = "bold green" if row["entrant"] in winners else None
         table.add_row(*(row.get(column, "") for column in columns), style=style)
@@ -101,10 +103,18 @@ def _notes(result: Result) -> Iterator[str]:
         found = "none finished" if best.loss is None else describe_setting(best)
         edge = "; this is still on the edge of its range" if name in result.on_edge else ""
         yield f"{name}, best of {len(trials)} trials: {found}{edge}."
+    if result.trials and (untuned := _untuned(result)):
+        yield f"Not tuned, for want of settings: {', '.join(untuned)}."
     for run in result.runs:
         if run.status != "finished":
             reason = f": {run.error}" if run.error else "."
             yield f"{run.name} {run.status} by step {run.steps} with seed {run.seed}{reason}"
+    for name, run in {run.name: run for run in result.runs if run.upturn}.items():
+        assert run.upturn and run.loss is not None
+        yield (
+            f"{name}'s validation loss turned upwards, from {format_loss(run.upturn.loss)} at step "
+            f"{run.upturn.step} to {format_loss(run.loss)}: it overfits, or its rate is too high."
+        )
     for name, paths in {run.name: run.paths for run in result.runs}.items():
         if paths and not any(path.startswith("fused") for path in paths):
             yield f"{name} ran without a fused kernel: {'; '.join(paths)}."
@@ -113,4 +123,27 @@ def _notes(result: Result) -> Iterator[str]:
             ": these runs had ended." if result.runs else " before any run ended."
         )
     elif result.ranking:
-        yield f"Winner: {result.ranking[0].name}. The baseline is torch's fused AdamW."
+        yield f"{_verdict(result)} The baseline is torch's fused AdamW."
+    elif not any(run.status == "finished" for run in result.runs):
+        yield "No run finished."
+
+
+def _untuned(result: Result) -> list[str]:
+    tuned = {trial.name for trial in result.trials}
+    return [standing.name for standing in result.standings if standing.name not in tuned]
+
+
+def _verdict(result: Result) -> str:
+    verdict = result.verdict
+    first, *others = verdict.leaders
+    if verdict.outcome == "busy":
+        worst = max(result.runs, key=lambda run: run.contention)
+        return (
+            f"No winner, because the machine was busy: other work took {worst.contention:.0%} of "
+            f"the processors while {worst.name} ran, which slows entrants unevenly. "
+            "Race again when it is idle."
+        )
+    if verdict.outcome == "too close":
+        return f"It is too close to call: the seeds of {first} overlap with {' and '.join(others)}."
+    hint = " But one seed is only a hint: --seeds 3 tells more." * (verdict.outcome == "hint")
+    return f"Winner: {first}.{hint}"

@@ -8,6 +8,7 @@ from typing import Literal
 import torch
 
 from talweg.race.entrants import Entrant
+from talweg.race.hyperparameters import Hyperparameters, number
 from talweg.race.replicas import Replicas
 from talweg.race.results import Point, Run
 from talweg.race.steppers import now
@@ -19,11 +20,13 @@ class Trainer:
 
     def __init__(self, entrant: Entrant, workload: Workload, seed: int, replicas: Replicas) -> None:
         self.entrant, self._workload, self._replicas = entrant, workload, replicas
-        self.run = Run(entrant.name, seed, lr=entrant.lr, momentum=entrant.momentum)
+        setting = Hyperparameters.of(entrant.arguments)
+        setting = setting._replace(lr=number(entrant.arguments.get("lr")))  # none if scheduled
+        self.run = Run(entrant.name, seed, **setting._asdict())
         torch.manual_seed(seed)
-        self._model = workload.model().to(replicas.device)
+        self.model = workload.model().to(replicas.device)
         self._batches = workload.stream(seed)
-        wrapped = replicas.wrap(self._model)
+        wrapped = replicas.wrap(self.model)
         started = now(replicas.device)
         self._stepper = entrant.stepper(wrapped, workload.loss)
         self._build_seconds = now(replicas.device) - started
@@ -34,12 +37,13 @@ class Trainer:
         """The time spent so far on building the optimiser and stepping it."""
         return self._build_seconds + self._stepper.optimizer_seconds
 
-    def step(self, rate_factor: float) -> None:
+    def step(self, rate_factor: float | None) -> float:
+        """Train on the next batch, and return its loss."""
         run, device = self.run, self._replicas.device
         # Shuffling and dropout then depend on nothing that another entrant has done in between.
         torch.manual_seed(hash((run.seed, run.steps)) % 2**32)
         batch, weight = self._replicas.share(next(self._batches))
-        if not self.entrant.as_written:
+        if rate_factor is not None:
             self._stepper.scale_rates(rate_factor)
         started = now(device)
         loss = self._stepper(batch, weight)
@@ -50,13 +54,14 @@ class Trainer:
         run.seconds += seconds
         if not math.isfinite(worst):
             run.status = "diverged"
+        return worst
 
     def measure(self) -> Point:
         """Validate the model as it stands."""
         torch.manual_seed(0)
         with self._evaluating():
-            (loss,) = self._replicas.largest(self._workload.validate(self._model))
-            metrics = self._workload.metrics(self._model, loss) if self._workload.metrics else {}
+            (loss,) = self._replicas.largest(self._workload.validate(self.model))
+            metrics = self._workload.metrics(self.model, loss) if self._workload.metrics else {}
         return Point(
             self.run.steps, self.run.seconds, loss, {k: float(metrics[k]) for k in metrics}
         )
@@ -64,7 +69,7 @@ class Trainer:
     def draw_samples(self) -> None:
         if self._workload.samples:
             with self._evaluating():
-                self.run.samples = self._workload.samples(self._model)
+                self.run.samples = self._workload.samples(self.model)
 
     def finish(self) -> Run:
         """Close the run. One that ends with twice the loss that it began with has diverged too."""
@@ -87,6 +92,6 @@ class Trainer:
 
     def _set_mode(self, mode: Literal["train", "eval"]) -> None:
         """Schedule-free optimisers have modes as well: they validate an average of the weights."""
-        for part in (self._model, *self._stepper.optimizers):
+        for part in (self.model, *self._stepper.optimizers):
             if switch := getattr(part, mode, None):
                 switch()

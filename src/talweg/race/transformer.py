@@ -1,4 +1,4 @@
-"""An ordinary pre-norm GPT, which both built-in workloads train."""
+"""An ordinary pre-norm GPT, which the text and pixel workloads train."""
 
 import torch
 from torch import nn

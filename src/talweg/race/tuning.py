@@ -1,79 +1,119 @@
-"""A search over rate and momentum that walks downhill, so that it has no fixed range."""
+"""Tunes every entrant with the same number of runs, in rounds of one run each."""
 
-import math
-from dataclasses import dataclass, field
-from typing import NamedTuple
+import hashlib
+import time
+import warnings
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
 
-from talweg.race.entrants import Entrant
+import torch
 
-_LEAST_MOMENTUM = 0.01  # Nesterov's forms refuse 0
-_MOST_MOMENTUM = 0.999
+import talweg as tw
+from talweg.race.entrants import Entrant, Tunable
+from talweg.race.hyperparameters import Hyperparameters
+from talweg.race.progress import Bar
+from talweg.race.proposals import within_bounds
+from talweg.race.results import Result
+from talweg.race.runner import Runner
+from talweg.race.search import Search, open_storage
+from talweg.race.trainer import Trainer
 
-
-class Offset(NamedTuple):
-    """A place in the search: doublings of the rate and of 1 − momentum, from where it began."""
-
-    rate: float
-    friction: float
+_POLL_SECONDS = 0.5
 
 
 @dataclass
-class Search:
-    """A compass search. It tries the neighbours of its best setting, then ones half as far away."""
+class Tuner:
+    """Under torchrun the first rank holds the searches, and tells the others what to run.
 
-    entrant: Entrant
-    losses: dict[Offset, float] = field(default_factory=dict)
+    Attributes:
+        seed: Of every trial.
+        trials: How many runs each entrant gets, from all the workers together.
+        study: The file that keeps the searches.
+    """
 
-    def propose(self) -> Offset:
-        if not self.losses:
-            return Offset(0, 0)
-        for halvings in range(len(self.losses) + 1):
-            untried = [s for s in self._neighbours(0.5**halvings) if s not in self.losses]
-            if untried:
-                return max(untried, key=self._urgency)
-        raise AssertionError("there are more distances than trials")
+    runner: Runner
+    seed: int
+    trials: int
+    study: Path | None
+    bar: Bar
 
-    def record(self, offset: Offset, loss: float | None) -> None:
-        self.losses[offset] = math.inf if loss is None else loss
+    def tune(self, field: Sequence[Entrant], result: Result) -> list[Entrant]:
+        """The field at its best settings. The trials go into `result`, even on Ctrl-C."""
+        tunable = {x.name: x for x in field if isinstance(x, Tunable) and any(x.hyperparameters)}
+        replicas, searches = self.runner.replicas, {}
+        auto_rate, problem = self._auto_rate(field[0]), self._fingerprint(field[0])
+        with ExitStack() as cleanup:
+            if replicas.rank == 0:
+                storage = cleanup.enter_context(open_storage(self.study))
+                for name, entrant in tunable.items():
+                    key = f"{name} {_digest(problem, entrant.describe())}"
+                    seeds = _seeds(entrant, auto_rate)
+                    searches[name] = search = Search(storage, name, key, seeds, self.trials)
+                    cleanup.callback(search.abandon)
+                cleanup.callback(_note, searches, result)
+            self.bar.expect(sum(self.trials - len(search.trials) for search in searches.values()))
+            if stored := sum(len(search.trials) for search in searches.values()):
+                self.bar.say(f"Going on from {stored} trials in {self.study}.")
+            while not replicas.first(all(search.done for search in searches.values())):
+                self._round(field[0], tunable, searches)
+            best = replicas.first({name: search.best for name, search in searches.items()})
+        result.trials, result.on_edge = replicas.first((result.trials, result.on_edge))
+        return [tunable[x.name].tuned(best[x.name]) if x.name in best else x for x in field]
 
-    @property
-    def best(self) -> Offset:
-        """Of equals the first; but while everything diverges, the lowest rate."""
-        if min(self.losses.values()) == math.inf:
-            return min(self.losses)
-        return min(self.losses, key=self.losses.__getitem__)
+    def _round(
+        self, baseline: Entrant, tunable: dict[str, Tunable], searches: dict[str, Search]
+    ) -> None:
+        replicas = self.runner.replicas
+        asked = {name: setting for name, search in searches.items() if (setting := search.ask())}
+        asked = replicas.first(asked)
+        if not asked:
+            time.sleep(_POLL_SECONDS)  # other workers have the last trials
+            replicas.largest()
+            return
+        entrants: list[Entrant] = [tunable[name].tuned(setting) for name, setting in asked.items()]
+        if self.runner.budget.share and baseline.name not in asked:
+            entrants.insert(0, baseline)  # whose time sets the others'
+        for run in self.runner.run(entrants, self.seed, trial=True):
+            if run.name in asked and run.name in searches:
+                searches[run.name].tell(run)
+                self.bar.announce(run)
 
-    @property
-    def on_edge(self) -> bool:
-        """Whether, on some side of the best setting, nothing has been tried that could be."""
-        return any(map(self._is_outside, self._neighbours(1)))
+    def _auto_rate(self, baseline: Entrant) -> float:
+        """The rate that `auto` would choose for the trials."""
+        torch.manual_seed(self.seed)
+        recipe = tw.auto(self.runner.expected_steps(baseline))
+        with warnings.catch_warnings(action="ignore"):  # they concern an optimiser that never runs
+            optimizer = tw.torch.Optimizer(self.runner.workload.model(), recipe, fused=False)
+            return float(f"{optimizer.explain().rows[0].base_lr:.3g}")
 
-    def at(self, offset: Offset) -> Entrant:
-        return self.entrant.tuned(2**offset.rate, self._momentum(offset))
+    def _fingerprint(self, baseline: Entrant) -> str:
+        """What a trial's loss depends on besides its entrant, so that no stale trial is reused.
 
-    def _momentum(self, offset: Offset) -> float | None:
-        if self.entrant.momentum is None or offset.friction == 0:
-            return self.entrant.momentum
-        return max(round(1 - (1 - self.entrant.momentum) * 2**offset.friction, 4), _LEAST_MOMENTUM)
+        The losses of a first step and a validation stand for the model's code and its data.
+        """
+        runner = self.runner
+        trainer = Trainer(baseline, runner.workload, self.seed, runner.replicas)
+        losses = [f"{loss:.4g}" for loss in (trainer.step(0.0), trainer.measure().loss)]
+        device = runner.replicas.device.type
+        where = device, runner.replicas.size
+        return _digest(runner.workload.name, runner.budget, self.seed, where, trainer.model, losses)
 
-    def _neighbours(self, distance: float) -> list[Offset]:
-        rate, friction = best = self.best
-        found = [Offset(rate - distance, friction), Offset(rate + distance, friction)]
-        momentum = self._momentum(best)
-        if momentum is not None and momentum > _LEAST_MOMENTUM:
-            found.append(Offset(rate, friction + distance))
-        if momentum is not None and momentum < _MOST_MOMENTUM:
-            found.append(Offset(rate, friction - distance))
-        return found
 
-    def _urgency(self, offset: Offset) -> tuple[bool, int]:
-        """Going outward comes first, and then the axis with fewer values tried."""
-        axis = 0 if offset.rate != self.best.rate else 1
-        return self._is_outside(offset), -len({tried[axis] for tried in self.losses})
+def _seeds(entrant: Tunable, auto_rate: float) -> list[Hyperparameters]:
+    """The entrant as it was entered, then at `auto`'s rate, then at its rule's defaults."""
+    own = entrant.hyperparameters
+    pairs = zip(own, within_bounds(entrant.defaults), strict=True)
+    defaults = Hyperparameters(*(x if x is None or y is None else y for x, y in pairs))
+    at_auto = own._replace(lr=auto_rate) if own.lr else own
+    return [own, at_auto, own if entrant.defaults == own else defaults]
 
-    def _is_outside(self, offset: Offset) -> bool:
-        """Whether it leaves the best setting on a side where nothing has been tried."""
-        for axis, (new, best) in enumerate(zip(offset, self.best, strict=True)):
-            if new != best:
-                return all((tried[axis] - best) * (new - best) <= 0 for tried in self.losses)
-        return False
+
+def _note(searches: dict[str, Search], result: Result) -> None:
+    result.trials = [trial for search in searches.values() for trial in search.trials]
+    result.on_edge = [name for name, search in searches.items() if search.on_edge]
+
+
+def _digest(*parts: object) -> str:
+    return hashlib.sha256(repr(parts).encode()).hexdigest()[:12]

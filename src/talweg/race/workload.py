@@ -9,8 +9,25 @@ from typing import Any, TypeAlias
 import numpy as np
 import torch
 
+from talweg._warnings import warn
+from talweg.engine.rendering import format_bytes
+from talweg.rules import AdamW
+
+DATA_LIMIT = 128 * 2**20
+"""The bytes of a user's data that a built-in workload holds. Of more, it takes a sample."""
+
 Batch: TypeAlias = Any
 """A tensor, or tuples, lists and dicts of tensors, with examples along the first axis."""
+
+
+_OTHER_FRAMEWORKS = {"keras", "tensorflow", "flax", "equinox"}
+
+
+class NotTorch(ValueError):
+    def __init__(self, model: object) -> None:
+        kind = f"{type(model).__module__.partition('.')[0]}.{type(model).__name__}"
+        kind = kind.removeprefix("builtins.")
+        super().__init__(f"the race trains torch.nn.Module models only, and this one is a {kind}")
 
 
 @dataclass(frozen=True)
@@ -26,6 +43,7 @@ class Workload:
         metrics: further figures to report, from a trained model and its validation loss.
         samples: draws RGB images [count, height, width, 3] of uint8 from a trained model.
         files: the files that the data came from, which no output may overwrite.
+        baseline: AdamW as tuned for this workload, for a race that does not tune it.
     """
 
     model: Callable[[], torch.nn.Module]
@@ -37,9 +55,14 @@ class Workload:
     metrics: Callable[[torch.nn.Module, float], Mapping[str, float]] | None = None
     samples: Callable[[torch.nn.Module], np.ndarray] | None = None
     files: tuple[Path, ...] = ()
+    baseline: AdamW | None = None
 
     def __post_init__(self) -> None:
-        if isinstance(self.model, torch.nn.Module) or not callable(self.model):
+        if _libraries(self.model) & _OTHER_FRAMEWORKS and not _is_module(self.model):
+            raise NotTorch(self.model)
+        if not isinstance(self.baseline, AdamW | None):
+            raise ValueError(f"Workload: baseline must be a talweg.AdamW, got {self.baseline!r}")
+        if _is_module(self.model) or not callable(self.model):
             raise ValueError("Workload: model must be a function that builds a fresh model")
         if isinstance(self.batches, Iterator):
             raise ValueError("Workload: batches can be read only once; pass a function of a seed")
@@ -50,6 +73,8 @@ class Workload:
     def check_fresh(self) -> None:
         """Entrants that shared a trained weight would each go on from the one before."""
         first, second = self.model(), self.model()
+        if not _is_module(first):
+            raise NotTorch(first)
         trained = {p.data_ptr() for p in first.parameters() if p.requires_grad and p.numel()}
         if any(p.data_ptr() in trained for p in second.parameters()):
             raise ValueError("Workload: model must build a fresh model, with weights of its own")
@@ -89,3 +114,17 @@ def files_in(path: Path) -> list[Path]:
         return [path]
     found = (file for file in sorted(path.rglob("*")) if file.is_file())
     return [f for f in found if not any(part[0] == "." for part in f.relative_to(path).parts)]
+
+
+def warn_of_sampling(source: object, size: int, kept: int) -> None:
+    sizes = format_bytes(size), format_bytes(kept)
+    warn("{} holds {}, so the race samples {} from all over it".format(source, *sizes))
+
+
+def _is_module(model: object) -> bool:
+    return isinstance(model, torch.nn.Module)
+
+
+def _libraries(model: object) -> set[str]:
+    """Those that its class and its base classes come from."""
+    return {kind.__module__.partition(".")[0] for kind in type(model).__mro__}

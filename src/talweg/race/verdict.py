@@ -1,0 +1,49 @@
+"""Who won a race, and how sure that is."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Literal
+
+if TYPE_CHECKING:
+    from talweg.race.results import Result, Spread, Standing
+
+BUSY = 0.2
+"""The `contention` from which a run's time is not trusted."""
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """The outcome of a race.
+
+    Attributes:
+        outcome: "clear" if the leader's worst seed beat everyone else's best, and "too close" if
+            not. With one seed it is a "hint". It is "busy" if other work slowed a run, so that the
+            times cannot be compared, and "none" if nobody finished or the race was interrupted.
+        leaders: The first in the ranking, and those whose seeds overlap with its own.
+    """
+
+    outcome: Literal["clear", "too close", "hint", "busy", "none"]
+    leaders: Sequence[str] = ()
+
+
+def judge(result: "Result") -> Verdict:
+    if result.interrupted or not result.ranking:
+        return Verdict("none")
+    first, *others = result.ranking
+    one_seed = len({run.seed for run in result.runs}) == 1
+    rivals = [] if one_seed else [x.name for x in others if _overlap(first, x, result.timed)]
+    leaders = (first.name, *rivals)
+    if max(run.contention for run in result.runs) >= BUSY:
+        return Verdict("busy", leaders)
+    return Verdict("hint" if one_seed else "too close" if rivals else "clear", leaders)
+
+
+def _overlap(leader: "Standing", other: "Standing", timed: bool) -> bool:
+    """In the figure that ranks them. Those that never reach the baseline's loss go by their own."""
+    by_loss = timed or leader.share_to_baseline.median == math.inf
+
+    def figure(standing: "Standing") -> "Spread":
+        return standing.loss if by_loss else standing.share_to_baseline
+
+    return figure(other).low <= figure(leader).high and figure(other).low < math.inf
