@@ -21,7 +21,7 @@ class Tuned(NamedTuple):
 
 
 BASELINES = {
-    "text": Tuned(300, AdamW(7e-3, (0.7, 0.999), weight_decay=0.0)),
+    "text": Tuned(300, AdamW(0.00813, (0.7532, 0.8342), weight_decay=0.018)),
     "pixels": Tuned(300, AdamW(7e-3, (0.7, 0.999), weight_decay=0.0)),
     "llama": Tuned(400, AdamW(0.00293, (0.6821, 0.9538), weight_decay=0.013)),
     "conv": Tuned(400, AdamW(0.0319, (0.6172, 0.8133), weight_decay=0.014)),
