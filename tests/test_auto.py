@@ -24,8 +24,7 @@ RATE = 14 * RMS / 4
 
 def by_hand(recipe, rate=RATE):
     """The same recipe with its rate written out."""
-    rule = replace(recipe.rule, lr=rate, weight_decay=recipe.rule.weight_decay / rate)
-    return replace(recipe, rule=rule, auto_rate=None)
+    return replace(recipe, rule=replace(recipe.rule, lr=rate), auto_rate=None)
 
 
 def train(model, recipe, steps):
@@ -39,12 +38,11 @@ def train(model, recipe, steps):
 
 
 @pytest.mark.parametrize(
-    ("steps", "momentum", "decay", "warmup"),
-    [(100, 0.7, 1 / 2550, 5), (900, 0.9, 1 / 2950, 45), (10_000, 0.95, 1 / 7500, 500)],
+    ("steps", "momentum", "warmup"), [(100, 0.7, 5), (900, 0.9, 45), (10_000, 0.95, 500)]
 )
-def test_the_numbers_of_version_1_never_move(steps, momentum, decay, warmup):
+def test_the_numbers_of_version_1_never_move(steps, momentum, warmup):
     assert tw.auto(steps) == tw.Recipe(
-        tw.Muon(1.0, momentum, weight_decay=decay, rounds=3, balance=True),
+        tw.Muon(1.0, momentum, weight_decay=0.02, rounds=3, balance=True),
         tw.schedules.WarmupStableDecay(steps, warmup, steps // 2),
         tw.Clip(1.0),
         auto_rate=tw.AutoRate(steps, version=1),
@@ -64,7 +62,7 @@ def test_the_rate_follows_the_hidden_weights_that_are_not_zero(path):
 @pytest.mark.parametrize("path", COMPILED)
 def test_an_override_with_its_own_rate_keeps_it_and_a_scale_multiplies(path):
     overrides = {"embed": tw.AdamW(0.003), "b": {"lr": 0.002}, "u": {"lr_scale": 0.5}}
-    recipe = replace(AUTO, rule=replace(AUTO.rule, weight_decay=0.0), overrides=overrides)
+    recipe = replace(AUTO, overrides=overrides)
     expected = run("numpy", by_hand(recipe), PARAMS, GRADS, "float64")
     assert error(run(path, recipe, PARAMS, GRADS, "float64"), expected, PARAMS) < 1e-9
 
@@ -99,6 +97,30 @@ def test_with_nothing_to_measure_it_takes_the_size_of_torchs_linear(shapes, inpu
         assert training.stats()["lr"] == pytest.approx(14 / 4 / math.sqrt(3 * inputs))
 
 
+@pytest.mark.parametrize("path", COMPILED)
+@pytest.mark.parametrize("value", [1e-5, np.inf])
+def test_a_matrix_that_is_next_to_zero_or_not_finite_is_left_out(value, path):
+    with start(path, AUTO, PARAMS | {"zero": np.full((6, 9), value)}) as training:
+        training.step(GRADS[0])
+        assert training.stats()["lr"] == pytest.approx(RATE)
+
+
+@pytest.mark.parametrize("path", COMPILED)
+def test_balance_outlives_a_gradient_whose_squares_overflow(path):
+    huge = {name: 1e19 * x if name == "w" else x for name, x in GRADS[0].items()}
+    result = run(path, tw.Muon(rounds=3, balance=True), PARAMS, [huge, *GRADS])
+    assert np.isfinite(result["w"]).all()
+
+
+def test_an_lr_that_was_meant_as_a_rate_warns():
+    with pytest.warns(UserWarning, match="rule has lr=0.001, which under auto is a factor"):
+        replace(AUTO, rule=tw.AdamW(1e-3))
+    model = nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 1))
+    groups = [{"params": model[0].parameters()}, {"params": model[1].parameters(), "lr": 3e-4}]
+    with pytest.warns(UserWarning, match="group 1 has lr=0.0003"):
+        tw.torch.Optimizer(model, AUTO, groups=groups)
+
+
 def test_a_model_whose_layers_start_at_zero_learns():
     class Residual(nn.Sequential):
         def forward(self, x):
@@ -123,7 +145,6 @@ def test_explain_shows_the_rate_before_the_first_step_and_after_it(path):
                 table = training.optimizer.explain()
             assert table.weight_scale == pytest.approx(RMS)
             assert [row.base_lr for row in table] == pytest.approx([RATE] * len(PARAMS))
-            assert table.rows[1].weight_decay == pytest.approx(by_hand(AUTO).rule.weight_decay)
             assert f"chose the rate {RATE:.3g}" in table
             training.step(grads)
 

@@ -245,12 +245,12 @@ def test_against_the_clock_auto_is_sized_for_the_steps_that_fit(ticking, monkeyp
     assert sized == [40] and run.recipe == tw.auto(run.steps)
 
 
-def test_a_workloads_own_baseline_serves_unless_the_race_tunes_one():
+def test_a_workloads_own_baseline_serves_and_starts_the_search():
     task = replace(TASK, baseline=tw.AdamW(0.05, (0.6, 0.9), weight_decay=0.2))
     theirs, ours = race(["adamw"], task, steps=10).runs
     assert (theirs.lr, theirs.momentum, theirs.beta2, theirs.weight_decay) == (0.05, 0.6, 0.9, 0.2)
     assert ours.loss == pytest.approx(theirs.loss, rel=1e-4)
-    assert race([], task, steps=2, tune=True, trials=1).runs[0].lr == settings.BASELINE.lr
+    assert race([], task, steps=2, tune=True, trials=1).trials[0].lr == 0.05
 
 
 def test_a_model_that_is_not_torchs_is_refused_in_one_sentence():
@@ -271,6 +271,7 @@ def test_a_model_that_is_not_torchs_is_refused_in_one_sentence():
         ({"steps": 5, "seconds": 1}, "either steps or seconds"),
         ({"seconds": math.nan}, "seconds must be"),
         ({"share": -1}, "share must be"),
+        ({"study": "log"}, "give tune"),
         ({"seeds": 0}, "seeds must be"),
         ({"device": "abacus"}, "cannot use the device 'abacus'"),
         ({"device": "cuda:99"}, "cannot use the device"),

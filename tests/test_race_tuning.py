@@ -3,10 +3,11 @@
 import functools
 import itertools
 import math
-import os
+import re
 import signal
 from dataclasses import replace
 
+import psutil
 import pytest
 import torch
 from race_helpers import TASK, loss, model
@@ -100,8 +101,8 @@ def test_a_stored_search_is_not_used_for_another_problem(tmp_path):
 def test_workers_share_a_budget_and_take_over_from_one_that_died(tmp_path, monkeypatch):
     with open_storage(tmp_path / "log") as one, open_storage(tmp_path / "log") as other:
         a, b, doomed = (Search(x, "x", "key", SEEDS, budget=3) for x in (one, other, other))
-        with monkeypatch.context() as patch:
-            patch.setattr(os, "getpid", lambda: 2**22 + 1)  # above any real process's
+        with monkeypatch.context() as patch:  # an earlier process that had this one's number
+            patch.setattr(psutil.Process, "create_time", lambda _: 1.0)
             assert doomed.ask() == SEEDS[0]
         assert [a.ask(), b.ask()] == SEEDS
         a.tell(ended(SEEDS[0], 2.0))
@@ -111,6 +112,43 @@ def test_workers_share_a_budget_and_take_over_from_one_that_died(tmp_path, monke
         assert b.ask() is None and not b.done
         a.tell(ended(third, 3.0))
         assert b.done and b.best == SEEDS[1] and len(b.trials) == 3
+
+
+def test_trials_that_failed_are_reported_and_run_again_later(tmp_path, capsys):
+    def batches(seed):
+        yield from itertools.islice(TASK.batches(seed), 5)
+        assert not broken, "bad shard"
+
+    task, options = replace(TASK, batches=batches), {"trials": 3, "study": tmp_path / "log"}
+    broken = True
+    report(first := race([], task, **options))
+    assert "3 trials of torch-adamw failed: AssertionError: bad shard" in capsys.readouterr().out
+    assert first.runs[0].lr == first.trials[0].lr
+    broken = False
+    assert tried(race([], task, **options)) == tried(race([], task, trials=3))
+
+
+def test_a_setting_that_an_optimiser_refuses_is_one_failed_trial():
+    def picky(parameters, lr=0.01):
+        if lr > 0.1:
+            raise ValueError("too high")
+        return torch.optim.Adam(parameters, lr)
+
+    result = race([picky], TASK, trials=3, interleave=True)
+    assert [trial.status for trial in result.trials[3:5]] == ["finished", "failed"]
+    assert "too high (test_race_tuning.py, line" in result.trials[4].error
+    assert result.runs[1].status == "finished"
+
+
+def test_a_search_outlives_a_line_that_was_cut_short(tmp_path):
+    race([], TASK, trials=2, study=(study := tmp_path / "log"))
+    study.write_bytes(study.read_bytes()[:-30].replace(b'"started"', b'"begun"'))
+    study.write_bytes(re.sub(rb"\d{4}(-\d\d-\d\dT)", rb"2000\1", study.read_bytes()))  # long ago
+    assert tried(race([], TASK, trials=3, study=study)) == tried(race([], TASK, trials=3))
+
+
+def test_the_rate_of_a_recipe_under_auto_is_searched_as_a_factor():
+    assert [x.lr for x in race([tw.auto(8)], TASK, trials=3).trials[3:]] == [1, 2, 0.5]
 
 
 def test_a_file_that_is_no_search_is_left_alone(tmp_path):

@@ -45,18 +45,37 @@ def test_a_winner_needs_seeds_that_do_not_overlap(times, verdict, words, setting
     assert result.to_dict()["verdict"] == {"outcome": verdict[0], "leaders": list(verdict[1])}
 
 
+def test_a_leader_that_lost_a_seed_is_no_clear_winner(capsys):
+    result = result_of({"b": [10] * 3, "x": [4, 5, 6]})
+    for run in result.runs[:4]:
+        run.status, run.loss, run.seconds_to_baseline = "diverged", None, None
+    report(result)
+    assert result.verdict.outcome == "hint" and "finish every seed" in capsys.readouterr().out
+    result.runs[4].status, result.runs[4].loss = "diverged", None
+    report(result)
+    assert result.verdict.outcome == "none" and "No winner" in capsys.readouterr().out
+
+
 def test_a_busy_machine_has_no_winner(capsys):
     result = result_of({"b": [10] * 3, "x": [4, 5, 6]})
-    result.runs[4].contention = 0.45
+    result.runs[4].contention = 0.5
     report(result)
     out = capsys.readouterr().out
     assert result.verdict.outcome == "busy" and "Winner" not in out
-    assert "other work took 45% of the processors while x ran" in out
+    assert "other work took 0.5 of the cores that x needed" in out
 
 
 @pytest.mark.parametrize(
     ("cores", "threads", "others", "expected"),
-    [(2, 2, 0, 0), (2, 2, 1, 0.5), (2, 1, 1, 0), (64, 8, 40, 0), (64, 8, 58, 0.25), (2, 8, 0, 0)],
+    [
+        (2, 2, 0, 0),
+        (2, 2, 1, 1),
+        (16, 16, 1, 1),
+        (2, 1, 1, 0),
+        (64, 8, 40, 0),
+        (64, 8, 58, 2),
+        (2, 8, 0, 0),
+    ],
 )
 def test_only_work_on_processors_that_the_race_needs_counts(
     cores, threads, others, expected, monkeypatch

@@ -63,6 +63,7 @@ def test_text_is_the_same_however_it_was_saved(content, tmp_path):
     (folder := tmp_path / "folder").mkdir()
     (folder / "saved.txt").write_bytes(content)
     (folder / ".hidden").write_text(PROSE)
+    (folder / "race-study.log").write_text(PROSE)
     (folder / "program").write_bytes(bytes(range(256)) * 20)
     expected = first_batch(text(tmp_path / "plain.txt"))
     assert torch.equal(first_batch(text(folder / "saved.txt")), expected)

@@ -10,7 +10,6 @@ import typer
 from typer import Argument, Option
 
 from benchmarks.league import report, speed_up
-from benchmarks.league.larger import LARGER
 from talweg.cli.outputs import PICTURE_SUFFIXES, Outputs
 from talweg.race.baselines import BASELINES
 from talweg.race.entrants import RecipeEntrant, line_up
@@ -22,7 +21,7 @@ from talweg.race.runner import Budget, Runner, short_collections
 def league(
     workloads: Annotated[
         list[str] | None,
-        Argument(help=f"By default {', '.join(BASELINES)}. There are also {', '.join(LARGER)}."),
+        Argument(help=f"By default {', '.join(BASELINES)}."),
     ] = None,
     entrant: Annotated[str, Option(help="As for `talweg race`.")] = "auto",
     seeds: Annotated[int, Option(min=1)] = 3,
@@ -31,20 +30,17 @@ def league(
     figures: Annotated[Path | None, Option("--json", help="Write every run's loss here.")] = None,
 ) -> None:
     """Measure how much sooner an entrant reaches tuned AdamW's loss on each workload."""
-    cases = {name: (name, tuned) for name, tuned in BASELINES.items()} | LARGER
-    if unknown := set(workloads or ()) - cases.keys():
-        raise ValueError(f"no workload is called {unknown.pop()}; choose from {', '.join(cases)}")
+    if unknown := set(workloads or ()) - BASELINES.keys():
+        raise ValueError(f"{unknown.pop()} is not one of the workloads: {', '.join(BASELINES)}")
     outputs = Outputs([Path(entrant)])
     plot = outputs.claim(plot, "the plot", PICTURE_SUFFIXES)
     figures = figures and outputs.claim(figures, "the JSON")
     found: dict[str, list[speed_up.Outcome]] = {}
     with join(device) as replicas, short_collections():
         for name in workloads or BASELINES:
-            reference, tuned = cases[name]
-            workload, (baseline, rival) = (
-                load_workload(reference),
-                line_up({entrant: entrant}, tuned.adamw),
-            )
+            tuned = BASELINES[name]
+            workload = load_workload(name)
+            baseline, rival = line_up({entrant: entrant}, tuned.adamw)
             if isinstance(rival, RecipeEntrant):
                 rival = rival.on_race_schedule()
             runner = Runner(workload, Budget(tuned.steps), replicas, False, lambda *_: None)

@@ -12,7 +12,7 @@ from talweg.race.trainer import Trainer
 from talweg.race.workload import Workload
 
 RUNG = 1.07
-"""The ratio between the lengths of run that are tried. A speed-up is up to this much too low."""
+"""The ratio between the lengths of run that are tried."""
 
 _RUNGS = range(-40, 11)  # from a fifteenth of the baseline's steps to twice as many
 _TURNS = 100

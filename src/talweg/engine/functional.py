@@ -22,7 +22,7 @@ from talweg.engine.state import ArraySpec, counter_specs, run_state
 from talweg.engine.tally import RunState  # noqa: F401 (old pickles look for it here)
 from talweg.ops import Array, Ops
 from talweg.pruning import masks as pruning
-from talweg.rules.base import MatrixRule, Rule, Scalars, State
+from talweg.rules.base import MatrixRule, Scalars, State
 
 
 class OptimizerState(NamedTuple):
@@ -178,8 +178,10 @@ class _Step:
         entry = self.plan.entries[index]
         return self.xp.full(entry.parameter.shape, 0.0, entry.dtype)
 
-    def rate(self, rule: Rule) -> Array:
-        return self.plan.recipe.rate(self.xp, rule, self.step) * self.scale
+    def rate(self, route: Route) -> Array:
+        recipe = self.plan.recipe
+        rate = recipe.rate(self.xp, route.follow(recipe, recipe.rule), self.step) * self.scale
+        return rate * weight_scale.factor(recipe, route, self.run) if recipe.auto_rate else rate
 
     def kind(self, index: int) -> tuple[Route, str]:
         """Entries of one kind have one rule, apart from its `lr_scale`, and one working type."""
@@ -325,10 +327,9 @@ class _Step:
         scales = np.array([entry.route.lr_scale for entry in self.plan.entries], float)
         for route, dtype in dict.fromkeys(map(self.kind, indices)):
             rule = route.follow(recipe, recipe.rule)
-            rate = self.rate(rule)
+            rate = self.rate(route)
             rate = xp.real(rate) * xp.real(scales) if (scales != 1).any() else rate
-            auto = weight_scale.factor(recipe, route, self.run)
-            c = phases.scalars(xp, rule, rate, self.state.counts, self.run, auto)
+            c = phases.scalars(xp, rule, rate, self.state.counts, self.run)
             self.scalars[route, dtype] = _typed(xp, c, dtype)
 
     def scalars_for(self, owners: Sequence[int]) -> Scalars:
@@ -375,9 +376,7 @@ class _Step:
     def counters(self, norm: Array) -> Counters:
         xp, before = self.xp, self.state.counters
         real = xp.dtype(before.lr)
-        lr = xp.astype(self.rate(self.plan.recipe.rule), real)
-        if (auto := weight_scale.factor(self.plan.recipe, MAIN, self.run)) is not None:
-            lr = lr * auto
+        lr = xp.astype(self.rate(MAIN), real)
         norm = before.grad_norm if norm is None else xp.astype(norm, real)
         return before.after(xp, self.ok, lr, norm, *self.refreshes)
 

@@ -6,8 +6,7 @@ from typing import NamedTuple
 from talweg.engine.state import run_key
 from talweg.ops import Array, Ops
 from talweg.recipe import Recipe
-from talweg.rules.base import Preconditioner, Rule, Scalars, State, is_zero
-from talweg.schedules.base import evaluate
+from talweg.rules.base import Preconditioner, Rule, Scalars, State
 
 
 class Verdict(NamedTuple):
@@ -37,23 +36,14 @@ def judge(xp: Ops, recipe: Recipe, norm: Array, clip: bool) -> Verdict:
     return Verdict(factor, xp.isfinite(norm) if recipe.guarded else None)
 
 
-def scalars(xp: Ops, rule: Rule, rate: Array, count: Array, run: State, auto: Array) -> Scalars:
+def scalars(xp: Ops, rule: Rule, rate: Array, count: Array, run: State) -> Scalars:
     """A rule's scalars for a parameter that has had `count` updates, or for a vector of such.
 
-    Its slots of the `run` are among them. `auto` is the factor of an `AutoRate`, or None.
+    Its slots of the `run` are among them.
     """
-    c = at_rate(xp, rule, rate, count, auto).scalars(xp, count)
+    c = rule.with_settings(lr=rate).scalars(xp, count)
     vars(c).update({name: run[run_key(rule, name)] for name in rule.run_slots()})
     return c
-
-
-def at_rate(xp: Ops, rule: Rule, rate: Array, count: Array, auto: Array) -> Rule:
-    """The rule at this rate. The factor `auto` reaches its step, and cancels in its decay."""
-    if auto is None:
-        return rule.with_settings(lr=rate)
-    decay = rule.weight_decay
-    decay = decay if is_zero(decay) else evaluate(xp, decay, count) / auto
-    return rule.with_settings(lr=rate * auto, weight_decay=decay)
 
 
 def add_up(xp: Ops, rule: Rule, summands: Iterable[State], dtype: str) -> State:

@@ -124,7 +124,7 @@ def _notes(explanation: Explanation) -> list[str]:
         )
     elif auto:
         notes.append(
-            f"auto (version {auto.version}) will multiply lr, and divide decay, by {auto.formula}. "
+            f"auto (version {auto.version}) will multiply lr by {auto.formula}. "
             "The first step measures the weights' rms."
         )
     return notes

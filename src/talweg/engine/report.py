@@ -72,7 +72,7 @@ class Moment(NamedTuple):
         return {
             "lr": float(self.recipe.rate(host, rule, self.step)) * scale,
             "base_lr": _unscheduled((self.base_rules or self.rules)[index].lr) * scale,
-            "weight_decay": float(settings.get("weight_decay", 0)) / auto,
+            "weight_decay": float(settings.get("weight_decay", 0)),
             "betas": _betas(settings),
         }
 

@@ -5,12 +5,15 @@ from collections.abc import Sequence
 
 from talweg.engine.parameters import Parameter
 from talweg.engine.routing import Route
+from talweg.layout import Layout
 from talweg.ops import Array, Ops, work_dtype
 from talweg.recipe import Recipe
 from talweg.rules.base import State
 
 KEY = "weight_scale"
 """Among the slots of the run. It is 0 until the first step measures it."""
+
+_NEXT_TO_ZERO = 0.01  # of a matrix's usual size
 
 
 def measure(xp: Ops, parameters: Sequence[Parameter], values: Sequence[Array], real: str) -> Array:
@@ -31,30 +34,34 @@ def hidden_squares(
 def from_squares(xp: Ops, parameters: Sequence[Parameter], squares: Sequence[Array]) -> Array:
     """The rms of the hidden weights, given their `hidden_squares` over all shards, in one type.
 
-    A layer that starts at zero says nothing of the model's scale, and is left out.
+    A layer that starts at zero, or next to it, says nothing of the model's scale and is left out.
     """
-    sizes = [float(p.layout.size) for p in parameters if p.role == "hidden"]
-    if not sizes:
+    layouts = [p.layout for p in parameters if p.role == "hidden"]
+    if not layouts:
         return _usual(parameters)
-    count = sum(xp.sign(x) * size for x, size in zip(squares, sizes, strict=True))
-    measured = xp.sqrt(sum(squares) / xp.maximum(count, 1.0))
-    return xp.where(count == 0, _usual(parameters), measured)
+    total = count = xp.full((), 0.0, xp.dtype(squares[0]))
+    for x, layout in zip(squares, layouts, strict=True):
+        telling = xp.isfinite(x) & (x > _NEXT_TO_ZERO**2 * _usual_squares(layout))
+        total = xp.where(telling, total + x, total)
+        count = xp.where(telling, count + float(layout.size), count)
+    return xp.where(count == 0, _usual(parameters), xp.sqrt(total / xp.maximum(count, 1.0)))
 
 
 def factor(recipe: Recipe, route: Route, run: State) -> Array:
-    """What the recipe's `auto_rate` multiplies a route's rate by, or None if nothing does."""
+    """What the recipe's `auto_rate` multiplies a route's rate by, which without one is 1."""
     if recipe.auto_rate is None or route.has_own_rate(recipe):
-        return None
+        return 1.0
     return recipe.auto_rate.at(run[KEY])
 
 
 def _usual(parameters: Sequence[Parameter]) -> float:
-    """For a model with no hidden weight to measure: the rms that torch's Linear starts with.
-
-    That is 1/√(3·inputs), and a vector counts as having one input.
-    """
+    """The rms for a model with no hidden weight to measure. A vector has one input."""
     matrices = [p.layout for p in parameters if p.role != "vector" and p.layout.size]
     if not matrices:
         return math.sqrt(1 / 3)
-    squares = sum(layout.size / (3 * layout.dims[-1]) for layout in matrices)
-    return math.sqrt(squares / sum(layout.size for layout in matrices))
+    return math.sqrt(sum(map(_usual_squares, matrices)) / sum(x.size for x in matrices))
+
+
+def _usual_squares(layout: Layout) -> float:
+    """Of a matrix as torch's Linear would start it, with an rms of 1/√(3·inputs)."""
+    return layout.size / (3 * max(layout.dims[-1], 1))

@@ -63,12 +63,13 @@ def race(
     for name, value, least in (("seed", seed, 0), ("seeds", seeds, 1), ("trials", trials, 1)):
         if not (isinstance(value, int) and least <= value < 2**32):
             raise ValueError(f"{name} must be a whole number in [{least}, 2³²), got {value}")
+    if study and not tune:
+        raise ValueError("a study keeps the trials of tuning, so give tune (--tune) with it")
     if isinstance(workload, str):
         workload = load_workload(workload)
     if not isinstance(workload, Workload):
         raise ValueError(f"workload must be a Workload or the name of one, got {workload!r:.80}")
-    # A search starts from the same settings whatever an earlier one has found, and so repeats it.
-    field = line_up(entrants, (None if tune else workload.baseline) or settings.BASELINE)
+    field = line_up(entrants, workload.baseline or settings.BASELINE)
     with join(device) as replicas, Bar(progress and replicas.rank == 0) as bar, short_collections():
         result = Result(
             {"workload": workload.name, **budget.to_dict(), "seed": seed, "seeds": seeds}
@@ -83,7 +84,7 @@ def race(
             if tune:
                 with needs("race"):  # Optuna takes a second to import
                     from talweg.race.tuning import Tuner
-                path = Path(study) if study else None
+                path = Path(study).expanduser() if study else None
                 tuner = Tuner(runner, seed + max(seeds, _TUNING_SEED), trials, path, bar)
                 field = tuner.tune(field, result)
             for each in range(seed, seed + seeds):

@@ -22,14 +22,14 @@ class ContentionMeter:
         self._start = self._read()
 
     def contention(self) -> float:
-        """The share of the processors that the race needed which others took, from 0 to 1."""
+        """How many of the processors that the race needed were taken by other work."""
         seconds, busy, own = (x - y for x, y in zip(self._read(), self._start, strict=True))
         if seconds < _LEAST_SECONDS:
             return 0.0
         cores = len(_processor_times())
         needed = min(self._ranks * self._threads, cores)
         free = cores - (busy - self._ranks * own) / seconds
-        return min(max(1 - free / needed, 0.0), 1.0)
+        return min(max(needed - free, 0.0), needed)
 
     @staticmethod
     def _read() -> tuple[float, float, float]:

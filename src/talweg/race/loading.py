@@ -29,6 +29,10 @@ def load_workload(reference: str, data: str | Path | None = None) -> Workload:
     try:
         inspect.signature(make).bind(*arguments)
     except TypeError as error:
+        if reference in BASELINES:
+            raise ValueError(
+                f"the {reference} workload makes its own data, and takes none"
+            ) from None
         call = "with the path of the data" if arguments else "without data"
         raise ValueError(f"{reference} cannot be called {call}: {error}") from None
     if reference in BASELINES:

@@ -6,7 +6,7 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn
 
 from talweg.race.results import Run, format_loss
-from talweg.race.tables import describe_setting
+from talweg.race.tables import counted, describe_setting
 
 
 class Bar:
@@ -50,7 +50,8 @@ class Bar:
         outcome = ", ".join(f"{key} {format_loss(x)}" for key, x in figures.items()) or run.status
         self.say(
             f"{run.name} (seed {run.seed}, {describe_setting(run)}): "
-            f"{outcome} after {run.steps} steps, {run.seconds:.1f} s"
+            f"{outcome} after {counted(run.steps, 'step')}, {run.seconds:.1f} s"
+            + (f": {run.error}" if run.error else "")
         )
 
     def say(self, line: str) -> None:

@@ -29,7 +29,7 @@ class Point:
 class Run:
     """One entrant's training from one seed. `loss` is the final validation loss, if it finished.
 
-    `contention` is the share of the processors that it needed which other work took.
+    `contention` is how many of the processors that it needed were taken by other work.
     """
 
     name: str

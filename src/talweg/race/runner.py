@@ -12,7 +12,7 @@ from talweg.race.entrants import Entrant
 from talweg.race.loading import describe
 from talweg.race.replicas import Replicas
 from talweg.race.results import Point, Run
-from talweg.race.trainer import Trainer
+from talweg.race.trainer import Trainer, new_run
 from talweg.race.workload import NotTorch, Workload
 
 _TURNS = 40
@@ -86,22 +86,9 @@ class Runner:
         baseline = None
         for group in [entrants] if self.interleave else [[entrant] for entrant in entrants]:
             _sweep()
-            trainers = [self._start(entrant, seed) for entrant in group]
-            baseline = baseline or trainers[0].run
-            meter = ContentionMeter(self.replicas.device)
-            for turn in range(1, _TURNS + 1):
-                for trainer in trainers:
-                    self._take_turn(trainer, baseline, turn, trial)
-                    task = f"tuning {trainer.run.name}" if trial else trainer.run.name
-                    self.on_turn(task, 1 / _TURNS)
-            (contention,) = self.replicas.largest(meter.contention())
-            for trainer in trainers:
-                run = trainer.finish()
-                run.contention = contention
-                if run.status == "finished" and not trial:
-                    trainer.draw_samples()
-                yield run
-            del trainers, trainer
+            runs = self._run_together(group, seed, baseline, trial)
+            baseline = baseline or next(iter(runs), None)
+            yield from runs
 
     def expected_steps(self, entrant: Entrant) -> int:
         """The length of its runs. Against the clock, that is an estimate from the warm-up."""
@@ -111,6 +98,41 @@ class Runner:
             return steps
         seconds = (self.budget.seconds or (steps or 0) * its_pace) * (share or 1)
         return max(round(seconds / max(self._step_seconds[entrant.name], 1e-6)), 1)
+
+    def _run_together(
+        self, entrants: Sequence[Entrant], seed: int, baseline: Run | None, trial: bool
+    ) -> list[Run]:
+        """Without a `baseline`, the first of these is the baseline."""
+        runs, trainers = [], []
+        for entrant in entrants:
+            runs.append(new_run(entrant, seed))
+            with self._failing(runs[-1]):  # an optimiser may refuse a setting of the search's
+                trainers.append(self._start(entrant, seed))
+                runs[-1] = trainers[-1].run
+        meter = ContentionMeter(self.replicas.device)
+        for turn in range(1, _TURNS + 1):
+            for trainer in trainers:
+                with self._failing(trainer.run):
+                    self._take_turn(trainer, baseline or runs[0], turn, trial)
+                self.on_turn(
+                    f"tuning {trainer.run.name}" if trial else trainer.run.name, 1 / _TURNS
+                )
+        (contention,) = self.replicas.largest(meter.contention())
+        for trainer in trainers:
+            trainer.run.contention = contention
+            if trainer.finish().status == "finished" and not trial:
+                trainer.draw_samples()
+        return runs
+
+    @contextmanager
+    def _failing(self, run: Run) -> Iterator[None]:
+        """An error ends this run, and the race goes on."""
+        try:
+            yield
+        except Exception as error:
+            if self.replicas.size > 1:
+                raise  # the other ranks cannot know, and would wait for this one
+            run.status, run.error = "failed", describe(error)
 
     def _warm_up_process(self, baseline: Entrant, seed: int) -> None:
         self.workload.check_fresh()
@@ -143,19 +165,14 @@ class Runner:
 
     def _take_turn(self, trainer: Trainer, baseline: Run, turn: int, trial: bool) -> None:
         run = trainer.run
-        try:
-            while run.status == "running":
-                spent, cost, allowed = self.budget.read(run, baseline)
-                if run.steps and (spent + cost) * _TURNS > allowed * turn:
-                    break
-                trainer.step(trainer.entrant.rate_factor(spent, allowed))
-            due = turn == _TURNS if trial else _validation_due(run, baseline, turn)
-            if due and run.status == "running" and run.steps > run.curve[-1].step:
-                run.curve.append(trainer.measure())
-        except Exception as error:
-            if self.replicas.size > 1:
-                raise  # the other ranks cannot know, and would wait for this one
-            run.status, run.error = "failed", describe(error)
+        while run.status == "running":
+            spent, cost, allowed = self.budget.read(run, baseline)
+            if run.steps and (spent + cost) * _TURNS > allowed * turn:
+                break
+            trainer.step(trainer.entrant.rate_factor(spent, allowed))
+        due = turn == _TURNS if trial else _validation_due(run, baseline, turn)
+        if due and run.status == "running" and run.steps > run.curve[-1].step:
+            run.curve.append(trainer.measure())
 
 
 @contextmanager

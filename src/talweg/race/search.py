@@ -1,11 +1,11 @@
 """One entrant's search, kept as an Optuna study that other workers may share."""
 
 import math
-import os
 import socket
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from datetime import datetime, timedelta
+from datetime import datetime
 from pathlib import Path
 
 import optuna
@@ -18,6 +18,7 @@ from talweg.race.hyperparameters import Hyperparameters
 from talweg.race.proposals import propose
 from talweg.race.results import Run
 
+_JOURNAL_START = b'{"op_code"'
 _KEPT = ("seed", "status", "loss", "steps", "seconds", "error", *Hyperparameters._fields)
 
 
@@ -35,6 +36,8 @@ def open_storage(path: Path | None) -> Iterator[BaseStorage]:
 class Search:
     """Hands out `budget` settings among all the workers: first the `seeds`, then proposals.
 
+    A trial that fails may have met a passing fault. It counts here, and not for any other search.
+
     Args:
         name: The entrant's.
         key: Tells this search from any other in the storage.
@@ -51,6 +54,7 @@ class Search:
         self._name, self._seeds, self._budget = name, list(dict.fromkeys(seeds)), budget
         self._study = optuna.create_study(storage=storage, study_name=key, load_if_exists=True)
         self._trial: optuna.Trial | None = None
+        self._failed: set[int] = set()
 
     @property
     def trials(self) -> list[Run]:
@@ -63,25 +67,26 @@ class Search:
 
     @property
     def best(self) -> Hyperparameters:
-        """Of equals the first; but if all diverged, the lowest rate."""
-        if not (ended := self._ended):
-            return self._seeds[0]
-        if all(_loss(trial) == math.inf for trial in ended):
-            return min(map(_setting, ended), key=lambda setting: setting.lr or 0)
-        return _setting(min(ended, key=_loss))
+        """Of equals the first. If none finished: the lowest rate that diverged, or the start."""
+        ran = [trial for trial in self._ended if trial.number not in self._failed]
+        if any(_loss(trial) < math.inf for trial in ran):
+            return _setting(min(ran, key=_loss))
+        return min(map(_setting, ran), key=lambda x: x.lr or 0, default=self._seeds[0])
 
     @property
     def on_edge(self) -> bool:
         """Whether no higher rate than the best one has been tried, or no lower."""
         rates = [lr for trial in self._ended if (lr := _setting(trial).lr)]
-        return bool(rates) and self.best.lr in (min(rates), max(rates))
+        finished = any(_loss(trial) < math.inf for trial in self._ended)
+        return finished and bool(rates) and self.best.lr in (min(rates), max(rates))
 
     def ask(self) -> Hyperparameters | None:
         """The next setting to run, or None if the rest of the budget is with other workers."""
         if len(self._claimed()) >= self._budget:
             return None
         self._trial = trial = self._study.ask()
-        trial.set_user_attr("worker", [socket.gethostname(), os.getpid()])
+        trial.set_user_attr("worker", [socket.gethostname(), *_identity(psutil.Process())])
+        trial.set_user_attr("started", time.time())
         earlier = [other for other in self._claimed() if other.number < trial.number]
         if len(earlier) >= self._budget:  # another worker was quicker
             self.abandon()
@@ -97,7 +102,11 @@ class Search:
         """Record the run of the setting that was last asked for."""
         assert self._trial
         self._trial.set_user_attr("run", {key: getattr(run, key) for key in _KEPT})
-        self._study.tell(self._trial, math.inf if run.loss is None else run.loss)
+        if run.status == "failed":
+            self._failed.add(self._trial.number)
+            self._study.tell(self._trial, state=TrialState.FAIL)
+        else:
+            self._study.tell(self._trial, math.inf if run.loss is None else run.loss)
         self._trial = None
 
     def abandon(self) -> None:
@@ -108,14 +117,17 @@ class Search:
 
     @property
     def _ended(self) -> list[FrozenTrial]:
-        return self._study.get_trials(False, [TrialState.COMPLETE])[: self._budget]
+        return list(filter(self._has_ended, self._study.get_trials(False)))[: self._budget]
+
+    def _has_ended(self, trial: FrozenTrial) -> bool:
+        return trial.state == TrialState.COMPLETE or trial.number in self._failed
 
     def _claimed(self) -> list[FrozenTrial]:
         """The trials that have ended, or are in the hands of a worker that seems to be alive."""
-        trials = self._study.get_trials(False, [TrialState.COMPLETE, TrialState.RUNNING])
-        longest = max((x.duration for x in trials if x.duration), default=timedelta(minutes=10))
-        patience = 5 * longest + timedelta(minutes=1)
-        return [x for x in trials if x.state == TrialState.COMPLETE or _is_alive(x, patience)]
+        durations = [x.duration.total_seconds() for x in self._ended if x.duration]
+        patience = 5 * max(durations, default=600) + 60
+        trials = self._study.get_trials(False)
+        return [trial for trial in trials if self._has_ended(trial) or _is_alive(trial, patience)]
 
     def _choose(self, earlier: Sequence[FrozenTrial], number: int) -> Hyperparameters:
         """Workers that are choosing at this moment take the untried seeds in their order."""
@@ -123,26 +135,53 @@ class Search:
         untried = [seed for seed in self._seeds if seed not in map(_setting, chosen)]
         if untried := untried[len(earlier) - len(chosen) :]:
             return untried[0]
-        tried = [(_setting(x), _loss(x)) for x in chosen if x.state == TrialState.COMPLETE]
-        pending = [_setting(x) for x in chosen if x.state == TrialState.RUNNING]
+        tried = [(_setting(x), _loss(x)) for x in chosen if self._has_ended(x)]
+        pending = [_setting(x) for x in chosen if not self._has_ended(x)]
         return propose(tried, pending if chosen else self._seeds, seed=number)
 
 
 def _journal(path: Path) -> JournalStorage:
-    if path.is_file():
-        with path.open("rb") as file:
-            start = file.read(10)
-        if start and start != b'{"op_code"':
-            raise ValueError(f"{path} is not a stored search, and a search would write to it")
-    return JournalStorage(JournalFileBackend(str(path), JournalFileOpenLock(str(path))))
+    if not path.parent.is_dir():
+        raise ValueError(f"cannot keep the search in {path}: there is no folder {path.parent}")
+    lock = JournalFileOpenLock(str(path))
+    lock.acquire()
+    try:
+        with path.open("a+b") as file:
+            file.seek(0)
+            if not _JOURNAL_START.startswith(file.read(len(_JOURNAL_START))):
+                raise ValueError(f"{path} is not a stored search, and a search would write to it")
+            file.seek(0)
+            file.truncate(file.read().rfind(b"\n") + 1)  # a worker may have died in mid-line
+    finally:
+        lock.release()
+    try:
+        return JournalStorage(JournalFileBackend(str(path), lock))
+    except ValueError as error:
+        raise ValueError(f"{path} is damaged ({error}); delete it to search afresh") from error
 
 
-def _is_alive(trial: FrozenTrial, patience: timedelta) -> bool:
-    """A worker on this machine can be looked for. One on another is trusted for a while."""
-    host, process = trial.user_attrs.get("worker", (None, None))
-    if host == socket.gethostname() and not psutil.pid_exists(process):
+def _is_alive(trial: FrozenTrial, patience: float) -> bool:
+    """A worker on this machine can be looked for. Any is trusted for `patience` seconds at most."""
+    if trial.state != TrialState.RUNNING:
         return False
-    return trial.datetime_start is not None and datetime.now() - trial.datetime_start < patience
+    if "started" not in trial.user_attrs:  # it was asked for a moment ago, or its worker died then
+        return trial.datetime_start is not None and _seconds_since(trial.datetime_start) < 10
+    host, process, *_ = worker = trial.user_attrs["worker"]
+    try:
+        if host == socket.gethostname() and worker[1:] != _identity(psutil.Process(process)):
+            return False
+    except psutil.NoSuchProcess:
+        return False
+    return time.time() - trial.user_attrs["started"] < patience
+
+
+def _identity(process: psutil.Process) -> list[float]:
+    """A restarted container gives out the same numbers again, so a number is not enough."""
+    return [process.pid, round(process.create_time())]
+
+
+def _seconds_since(moment: datetime) -> float:
+    return abs((datetime.now() - moment).total_seconds())
 
 
 def _setting(trial: FrozenTrial) -> Hyperparameters:

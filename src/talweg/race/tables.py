@@ -26,15 +26,21 @@ def report(result: Result) -> None:
         console.print(note, soft_wrap=True)
 
 
+def counted(count: int, noun: str) -> str:
+    return f"{count} {noun}{'s' * (count != 1)}"
+
+
 def describe_race(result: Result) -> str:
     settings = result.settings
-    length = f"{settings['steps']} steps" if settings["steps"] else f"{settings['seconds']:g} s"
+    length = (
+        counted(settings["steps"], "step") if settings["steps"] else f"{settings['seconds']:g} s"
+    )
     if settings["share"]:
         length += f" of the baseline, {settings['share']:.1%} of its time for the others"
     seeds = len({run.seed for run in result.runs})
     parts = [length, f"median and range of {seeds} seeds" if seeds > 1 else ""]
     parts.append(f"{settings['ranks']} ranks" if settings["ranks"] > 1 else "")
-    threads = f"{settings['threads']} CPU thread{'s' * (settings['threads'] > 1)}"
+    threads = counted(settings["threads"], "CPU thread")
     parts.append(threads if settings["device"] == "cpu" else settings["device"])
     return f"{settings['workload']}: " + "; ".join(filter(None, parts))
 
@@ -102,7 +108,9 @@ def _notes(result: Result) -> Iterator[str]:
         best = min(trials, key=lambda trial: math.inf if trial.loss is None else trial.loss)
         found = "none finished" if best.loss is None else describe_setting(best)
         edge = "; this is still on the edge of its range" if name in result.on_edge else ""
-        yield f"{name}, best of {len(trials)} trials: {found}{edge}."
+        yield f"{name}, best of {counted(len(trials), 'trial')}: {found}{edge}."
+        if failed := [trial for trial in trials if trial.status == "failed"]:
+            yield f"{counted(len(failed), 'trial')} of {name} failed: {failed[0].error}"
     if result.trials and (untuned := _untuned(result)):
         yield f"Not tuned, for want of settings: {', '.join(untuned)}."
     for run in result.runs:
@@ -124,7 +132,9 @@ def _notes(result: Result) -> Iterator[str]:
         )
     elif result.ranking:
         yield f"{_verdict(result)} The baseline is torch's fused AdamW."
-    elif not any(run.status == "finished" for run in result.runs):
+    elif any(run.status == "finished" for run in result.runs):
+        yield "No winner: no entrant finished most of its seeds."
+    else:
         yield "No run finished."
 
 
@@ -139,11 +149,14 @@ def _verdict(result: Result) -> str:
     if verdict.outcome == "busy":
         worst = max(result.runs, key=lambda run: run.contention)
         return (
-            f"No winner, because the machine was busy: other work took {worst.contention:.0%} of "
-            f"the processors while {worst.name} ran, which slows entrants unevenly. "
+            f"No winner, because the machine was busy: other work took {worst.contention:.1f} of "
+            f"the cores that {worst.name} needed, which slows entrants unevenly. "
             "Race again when it is idle."
         )
     if verdict.outcome == "too close":
         return f"It is too close to call: the seeds of {first} overlap with {' and '.join(others)}."
-    hint = " But one seed is only a hint: --seeds 3 tells more." * (verdict.outcome == "hint")
-    return f"Winner: {first}.{hint}"
+    if verdict.outcome == "clear":
+        return f"Winner: {first}."
+    if len(result.runs_of(first)) > 1:
+        return f"Winner: {first}. But that is only a hint, since it did not finish every seed."
+    return f"Winner: {first}. But one seed is only a hint: --seeds 3 tells more."

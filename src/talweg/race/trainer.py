@@ -15,14 +15,18 @@ from talweg.race.steppers import now
 from talweg.race.workload import Workload
 
 
+def new_run(entrant: Entrant, seed: int) -> Run:
+    setting = Hyperparameters.of(entrant.arguments)
+    setting = setting._replace(lr=number(entrant.arguments.get("lr")))  # None if it is scheduled
+    return Run(entrant.name, seed, **setting._asdict())
+
+
 class Trainer:
     """Fills in a `Run`. The clock counts the optimiser's creation and the training steps only."""
 
     def __init__(self, entrant: Entrant, workload: Workload, seed: int, replicas: Replicas) -> None:
         self.entrant, self._workload, self._replicas = entrant, workload, replicas
-        setting = Hyperparameters.of(entrant.arguments)
-        setting = setting._replace(lr=number(entrant.arguments.get("lr")))  # none if scheduled
-        self.run = Run(entrant.name, seed, **setting._asdict())
+        self.run = new_run(entrant, seed)
         torch.manual_seed(seed)
         self.model = workload.model().to(replicas.device)
         self._batches = workload.stream(seed)

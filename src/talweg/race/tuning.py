@@ -6,18 +6,20 @@ import warnings
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 
 import torch
 
 import talweg as tw
-from talweg.race.entrants import Entrant, Tunable
+from talweg.race.entrants import Entrant, RecipeEntrant, Tunable
 from talweg.race.hyperparameters import Hyperparameters
 from talweg.race.progress import Bar
 from talweg.race.proposals import within_bounds
-from talweg.race.results import Result
+from talweg.race.results import Result, Run
 from talweg.race.runner import Runner
 from talweg.race.search import Search, open_storage
+from talweg.race.tables import counted
 from talweg.race.trainer import Trainer
 
 _POLL_SECONDS = 0.5
@@ -38,6 +40,7 @@ class Tuner:
     trials: int
     study: Path | None
     bar: Bar
+    _has_waited: bool = False
 
     def tune(self, field: Sequence[Entrant], result: Result) -> list[Entrant]:
         """The field at its best settings. The trials go into `result`, even on Ctrl-C."""
@@ -55,7 +58,7 @@ class Tuner:
                 cleanup.callback(_note, searches, result)
             self.bar.expect(sum(self.trials - len(search.trials) for search in searches.values()))
             if stored := sum(len(search.trials) for search in searches.values()):
-                self.bar.say(f"Going on from {stored} trials in {self.study}.")
+                self.bar.say(f"Going on from {counted(stored, 'trial')} in {self.study}.")
             while not replicas.first(all(search.done for search in searches.values())):
                 self._round(field[0], tunable, searches)
             best = replicas.first({name: search.best for name, search in searches.items()})
@@ -69,13 +72,25 @@ class Tuner:
         asked = {name: setting for name, search in searches.items() if (setting := search.ask())}
         asked = replicas.first(asked)
         if not asked:
-            time.sleep(_POLL_SECONDS)  # other workers have the last trials
-            replicas.largest()
+            self.bar.advance("waiting for other workers' trials", 0)
+            if not self._has_waited:
+                self.bar.say(f"Waiting for the last trials of other workers on {self.study}.")
+            self._has_waited = True
+            time.sleep(_POLL_SECONDS)
+            replicas.largest()  # which stops at Ctrl-C
             return
-        entrants: list[Entrant] = [tunable[name].tuned(setting) for name, setting in asked.items()]
+        entrants: list[Entrant] = []
+        refused = []
+        for name, setting in asked.items():
+            try:
+                entrants.append(tunable[name].tuned(setting))
+            except ValueError as error:
+                refused.append(
+                    Run(name, self.seed, "failed", error=str(error), **setting._asdict())
+                )
         if self.runner.budget.share and baseline.name not in asked:
             entrants.insert(0, baseline)  # whose time sets the others'
-        for run in self.runner.run(entrants, self.seed, trial=True):
+        for run in chain(refused, self.runner.run(entrants, self.seed, trial=True)):
             if run.name in asked and run.name in searches:
                 searches[run.name].tell(run)
                 self.bar.announce(run)
@@ -104,6 +119,8 @@ class Tuner:
 def _seeds(entrant: Tunable, auto_rate: float) -> list[Hyperparameters]:
     """The entrant as it was entered, then at `auto`'s rate, then at its rule's defaults."""
     own = entrant.hyperparameters
+    if own.lr and isinstance(entrant, RecipeEntrant) and entrant.recipe.auto_rate:
+        return [own._replace(lr=own.lr * x) for x in (1, 2, 0.5)]  # its lr is a factor on that
     pairs = zip(own, within_bounds(entrant.defaults), strict=True)
     defaults = Hyperparameters(*(x if x is None or y is None else y for x, y in pairs))
     at_auto = own._replace(lr=auto_rate) if own.lr else own

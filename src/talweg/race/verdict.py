@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Literal
 if TYPE_CHECKING:
     from talweg.race.results import Result, Spread, Standing
 
-BUSY = 0.2
-"""The `contention` from which a run's time is not trusted."""
+BUSY = 0.4
+"""The `contention` from which a time is not trusted. One late thread holds up all the others."""
 
 
 @dataclass(frozen=True)
@@ -18,8 +18,9 @@ class Verdict:
 
     Attributes:
         outcome: "clear" if the leader's worst seed beat everyone else's best, and "too close" if
-            not. With one seed it is a "hint". It is "busy" if other work slowed a run, so that the
-            times cannot be compared, and "none" if nobody finished or the race was interrupted.
+            not. With one seed, or a leader that did not finish them all, it is a "hint". It is
+            "busy" if other work slowed a run, so that the times cannot be compared, and "none" if
+            nobody finished most seeds or the race was interrupted.
         leaders: The first in the ranking, and those whose seeds overlap with its own.
     """
 
@@ -36,7 +37,9 @@ def judge(result: "Result") -> Verdict:
     leaders = (first.name, *rivals)
     if max(run.contention for run in result.runs) >= BUSY:
         return Verdict("busy", leaders)
-    return Verdict("hint" if one_seed else "too close" if rivals else "clear", leaders)
+    if rivals:
+        return Verdict("too close", leaders)
+    return Verdict("hint" if one_seed or first.loss.high == math.inf else "clear", leaders)
 
 
 def _overlap(leader: "Standing", other: "Standing", timed: bool) -> bool:

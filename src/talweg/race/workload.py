@@ -20,6 +20,7 @@ Batch: TypeAlias = Any
 """A tensor, or tuples, lists and dicts of tensors, with examples along the first axis."""
 
 
+_OWN_FILES = ("race-study.log*", "race-winner*.yaml")
 _OTHER_FRAMEWORKS = {"keras", "tensorflow", "flax", "equinox"}
 
 
@@ -43,7 +44,7 @@ class Workload:
         metrics: further figures to report, from a trained model and its validation loss.
         samples: draws RGB images [count, height, width, 3] of uint8 from a trained model.
         files: the files that the data came from, which no output may overwrite.
-        baseline: AdamW as tuned for this workload, for a race that does not tune it.
+        baseline: AdamW as tuned for this workload. Tuning starts from it.
     """
 
     model: Callable[[], torch.nn.Module]
@@ -109,10 +110,11 @@ def map_tensors(function: Callable[[torch.Tensor], torch.Tensor], batch: Batch) 
 
 
 def files_in(path: Path) -> list[Path]:
-    """The file itself, or all the files under a folder that are not hidden, in order."""
+    """The file itself, or a folder's files in order, but for hidden ones and the race's own."""
     if not path.is_dir():
         return [path]
     found = (file for file in sorted(path.rglob("*")) if file.is_file())
+    found = (file for file in found if not any(map(file.match, _OWN_FILES)))
     return [f for f in found if not any(part[0] == "." for part in f.relative_to(path).parts)]
 
 

@@ -4,10 +4,12 @@ import math
 from dataclasses import dataclass
 
 from talweg._config import Config, Size
+from talweg._warnings import warn
 from talweg.ops import Array
 
 # By version. A released entry never changes, since a recipe's numbers must not move.
 _COEFFICIENTS = {1: 14.0}
+_SUSPECT_FACTOR = 0.05
 
 
 @dataclass(frozen=True)
@@ -18,7 +20,6 @@ class AutoRate(Config):
 
     σ is the rms of the hidden weights before the first step, and is kept in the optimiser's state.
     The law was fitted for Muon, whose step then moves a matrix by 2.8/√steps of its first size.
-    Weight decay does not follow it: a step takes lr × schedule × weight_decay of each weight.
     Overrides with a rate of their own keep that rate.
 
     Args:
@@ -39,6 +40,15 @@ class AutoRate(Config):
     def at(self, weight_scale: Array) -> Array:
         """The rate for weights of this rms."""
         return _COEFFICIENTS[self.version] / math.sqrt(self.steps) * weight_scale
+
+    def check_factor(self, lr: object, owner: str) -> None:
+        """Warn of an `lr` that was probably meant as a rate."""
+        if isinstance(lr, float) and 0 < lr < _SUSPECT_FACTOR:
+            warn(
+                f"{owner} has lr={lr:g}, which under auto is a factor on the rate that it chooses, "
+                "so these weights will hardly move. Leave it at 1, or give them a rate of their "
+                'own in the recipe, as in overrides={"pattern": {"lr": 1e-3}}'
+            )
 
     @property
     def formula(self) -> str:

@@ -60,6 +60,8 @@ class Recipe(Config):
 
     def _check(self) -> None:
         object.__setattr__(self, "overrides", checked(self.rule, self.overrides or {}))
+        if self.auto_rate:
+            self.auto_rate.check_factor(self.rule.lr, "the recipe's rule")
         lowest = min(self.schedule._samples()) if self.schedule else 0
         if lowest < 0:
             raise ValueError(f"Recipe: schedule must stay at least 0, but it reaches {lowest:g}")
@@ -141,8 +143,8 @@ def load(path: str | os.PathLike[str]) -> Recipe:
 def auto(steps: int, *, version: int = 1) -> Recipe:
     """A recipe for training from scratch that takes nothing but the length of the run.
 
-    It is Muon with a rate that follows the size of the initial weights, and a momentum, a weight
-    decay and a schedule that follow `steps`. The optimiser's `explain()` shows what it chose. Its
+    It is Muon with a rate that follows the size of the initial weights, and a momentum and a
+    schedule that follow `steps`. The optimiser's `explain()` shows what it chose. Its
     steps are far too large for fine-tuning.
 
     Args:

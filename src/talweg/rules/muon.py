@@ -14,6 +14,7 @@ from talweg.schedules.base import Beta, Rate
 
 _ROUNDS = ((3.4445, -4.775, 2.0315),) * 5
 _BALANCE_BETA, _BALANCE_DAMPING = 0.95, 0.01
+_LARGEST_SUM = 1e28  # an infinite one would turn its matrix into NaN for good
 
 
 @dataclass(frozen=True)
@@ -93,8 +94,10 @@ class Muon(MatrixRule):
 
 def _balanced(xp: Ops, x: Array, grad: Array, state: State) -> tuple[Array, State]:
     """The slots hold sums and not averages, since only their ratios matter."""
-    rows = _BALANCE_BETA * state["rows"] + xp.sum(grad * grad, -1)
-    columns = _BALANCE_BETA * state["columns"] + xp.sum(grad * grad, -2)
+    rows, columns = (
+        xp.minimum(_BALANCE_BETA * state[slot] + xp.sum(grad * grad, axis), _LARGEST_SUM)
+        for slot, axis in (("rows", -1), ("columns", -2))
+    )
     total = xp.sum(rows, -2) + 1e-30
     by_row = 1 / xp.sqrt(rows * x.shape[-2] / total + _BALANCE_DAMPING)
     by_column = 1 / xp.sqrt(columns * x.shape[-1] / total + _BALANCE_DAMPING)

@@ -61,6 +61,8 @@ class GroupRules:
         self.ignored.admit(given, index)
         foreign.check_group(given, main)
         rule = replace(main, **{key: given[key] for key in known if key in given})
+        if self.recipe.auto_rate and rule.lr != main.lr:
+            self.recipe.auto_rate.check_factor(rule.lr, f"parameter group {index}")
         group = {k: x for k, x in given.items() if k not in (*known, STEP, SCHEDULES)}
         return group | plain_settings(rule) | own_schedules(rule, main)
 

@@ -23,8 +23,7 @@ class Auto(Preset):
 
     def rule(self) -> Rule:
         momentum = round(min(max(1 - 3 / math.sqrt(self.steps), 0.7), 0.95), 4)
-        decay = 2 / (self.steps + 5000)  # next to nothing in a short run, where it only hinders
-        return Muon(1.0, momentum, weight_decay=decay, rounds=3, balance=True)
+        return Muon(1.0, momentum, weight_decay=0.02, rounds=3, balance=True)
 
     def parts(self) -> dict[str, Any]:
         return {

@@ -147,8 +147,7 @@ class Executor:
                     found.complete(weights["grad"], self._locals, self.ownership)
                 counter.measurements = found
                 rate = float(recipe.rate(host, rules(MAIN), step))
-                if (auto := weight_scale.factor(recipe, MAIN, counter.run)) is not None:
-                    rate *= auto
+                rate *= weight_scale.factor(recipe, MAIN, counter.run)
                 counter.count(self.state.counts, present, rate, outcome)
         return norm
 

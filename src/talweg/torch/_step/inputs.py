@@ -109,25 +109,29 @@ class StepInputs:
         rule = rules[0].with_settings(**_stacked_settings(rules))
         scheduled = isinstance(rule.lr, Schedule)
         rate = _stacked(list(map(self._rate, rules))) if scheduled else self._rate(rule)
+        if self._recipe.auto_rate:
+            rate = rate * _stacked([self._auto(route) for route in routes])
         count = counts[0] if same_count else np.array(counts)
-        factors = [weight_scale.factor(self._recipe, route, self.run) for route in routes]
-        auto = _stacked([1.0 if x is None else x for x in factors]) if any(factors) else None
         try:
-            c = phases.scalars(host, rule, rate, count, self.run, auto)
+            c = phases.scalars(host, rule, rate, count, self.run)
         except (TypeError, ValueError):  # it branches on a number, or hands one to `math`
             return None
         return Inputs(rule, c, self._verdict_on(device), True, self._measurements)
 
     def of_one(self, index: int, route: Route, device: torch.device) -> Inputs:
         if (key := (route, self.counts[index], device)) not in self._known:
-            rule, auto = self._rules(route), weight_scale.factor(self._recipe, route, self.run)
-            c = phases.scalars(host, rule, self._rate(rule), self.counts[index], self.run, auto)
+            rule = self._rules(route)
+            rate = self._rate(rule) * self._auto(route)
+            c = phases.scalars(host, rule, rate, self.counts[index], self.run)
             self._known[key] = Inputs(rule, c, self._verdict_on(device), False, self._measurements)
         return self._known[key]
 
     def _rate(self, rule: Rule) -> Any:
         rate = self._recipe.rate(host, rule, self.step)
         return rate if type(rate) is np.ndarray and rate.ndim else float(rate)
+
+    def _auto(self, route: Route) -> float:
+        return weight_scale.factor(self._recipe, route, self.run)
 
     def _verdict_on(self, device: torch.device) -> Verdict:
         return Verdict(*[x.to(device) if type(x) is torch.Tensor else x for x in self.verdict])

@@ -1,9 +1,9 @@
 """Advances the slots of the whole run, which torch keeps on the host beside the counters."""
 
-import math
 import operator
 from collections.abc import Iterator, Sequence
 
+import numpy as np
 from torch import Tensor
 
 from talweg.engine import phases, weight_scale
@@ -28,10 +28,8 @@ def with_weight_scale(
     if ownership and squares:
         shares = [ownership.shares[i] for i, p in enumerate(parameters) if p.role == "hidden"]
         squares = ownership.total(*map(operator.mul, map(float, squares), shares)).tolist()
-    scale = float(weight_scale.from_squares(host, parameters, list(map(float, squares))))
-    if not math.isfinite(scale):
-        raise ValueError("auto sets its rate from the hidden weights, and some are not finite")
-    return run | {weight_scale.KEY: scale}
+    scale = weight_scale.from_squares(host, parameters, [np.float64(float(x)) for x in squares])
+    return run | {weight_scale.KEY: float(scale)}
 
 
 def advance_run(
