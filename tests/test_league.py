@@ -14,6 +14,7 @@ from talweg.race.replicas import Replicas
 sys.path.append(str(Path(__file__).parents[1]))  # the benchmarks are not installed
 
 from benchmarks.league import report
+from benchmarks.league.fitted import fitted
 from benchmarks.league.speed_up import RUNG, Outcome, find_lowest, measure
 
 
@@ -50,3 +51,12 @@ def test_the_table_has_medians_and_their_geometric_mean(capsys, tmp_path):
     out = capsys.readouterr().out
     assert "4.00× (1.00–8.00)" in out and out.count("not reached") == 2
     assert "geometric mean" in (tmp_path / "league.svg").read_text()
+
+
+def test_a_recipes_schedule_and_rate_are_fitted_to_each_length():
+    entrant = fitted(line_up([tw.auto(1000)])[1]).for_length(100)
+    assert entrant.recipe.auto_rate.steps == 100
+    factors = [entrant.rate_factor(step, 100) for step in range(100)]
+    assert factors == pytest.approx([tw.auto(100).schedule(step) for step in range(100)])
+    with pytest.raises(ValueError, match="needs a plain lr and a schedule with `steps`"):
+        fitted(line_up([tw.Recipe(tw.Muon())])[1])

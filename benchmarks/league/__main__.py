@@ -10,9 +10,10 @@ import typer
 from typer import Argument, Option
 
 from benchmarks.league import report, speed_up
+from benchmarks.league.fitted import fitted
 from talweg.cli.outputs import PICTURE_SUFFIXES, Outputs
 from talweg.race.baselines import BASELINES
-from talweg.race.entrants import RecipeEntrant, line_up
+from talweg.race.entrants import line_up
 from talweg.race.loading import load_workload
 from talweg.race.replicas import join
 from talweg.race.runner import Budget, Runner, short_collections
@@ -41,8 +42,7 @@ def league(
             tuned = BASELINES[name]
             workload = load_workload(name)
             baseline, rival = line_up({entrant: entrant}, tuned.adamw)
-            if isinstance(rival, RecipeEntrant):
-                rival = rival.on_race_schedule()
+            rival = fitted(rival)
             runner = Runner(workload, Budget(tuned.steps), replicas, False, lambda *_: None)
             runner.warm_up([baseline, rival], seed=0)
             outcome, found[name] = None, []

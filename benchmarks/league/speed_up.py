@@ -67,7 +67,7 @@ def measure(
         return max(round(steps * RUNG**rung), 1)
 
     def train(*runs: tuple[Entrant, int]) -> list[Run]:
-        return _train_in_turns(workload, runs, seed, replicas)
+        return train_in_turns(workload, runs, seed, replicas)
 
     meter = ContentionMeter(replicas.device)
     theirs, ours = train((baseline, steps), (entrant, length(start)))
@@ -100,7 +100,7 @@ def find_lowest(reaches: Callable[[int], bool], start: int, stride: int) -> int 
     return high if high < _RUNGS.stop else None
 
 
-def _train_in_turns(
+def train_in_turns(
     workload: Workload, runs: tuple[tuple[Entrant, int], ...], seed: int, replicas: Replicas
 ) -> list[Run]:
     trainers = [

@@ -17,7 +17,6 @@ from talweg.race.steppers import Loss, Stepper, TalwegStepper, TorchStepper
 from talweg.recipe import Recipe, auto, load
 from talweg.recipe.recipe import as_recipe
 from talweg.rules import AdamW, Rule
-from talweg.schedules import Schedule
 
 BASELINE = "torch-adamw"
 AUTO = "auto"
@@ -101,20 +100,6 @@ class RecipeEntrant(Tunable):
             if "lr" in table:
                 overrides[key] = {**table, "lr": table["lr"] * scale}
         return replace(self, recipe=replace(self.recipe, rule=rule, overrides=overrides))
-
-    def on_race_schedule(self) -> Self:
-        """With the race's schedule in place of its own, so that it fits a run of any length."""
-        if isinstance(self.recipe.rule.lr, Schedule):
-            raise ValueError(
-                f"{self.name}: its lr is a schedule, which fits only one length of run"
-            )
-        return replace(self, recipe=replace(self.recipe, schedule=None), as_written=False)
-
-    def for_length(self, steps: int) -> Self:
-        if self.as_written or not self.recipe.auto_rate:
-            return self
-        auto_rate = replace(self.recipe.auto_rate, steps=steps)
-        return replace(self, recipe=replace(self.recipe, auto_rate=auto_rate))
 
     def describe(self) -> str:
         return repr((self.recipe.to_dict(), self.as_written))
