@@ -2,7 +2,8 @@
 
 `trace` records the arithmetic, `fusion` cuts the record into kernels and what lies between them,
 `cpu` and `cuda` spell a kernel for Numba and for Triton, `tables` tells a launch where its tensors
-are, and `program` runs it all.
+are, and `program` runs it all. On small blocks, `small_blocks` replaces all but the last kernel by
+one launch of the `interpreter`, with instructions from the `assembler` and products from `blas`.
 """
 
 import os

@@ -21,7 +21,8 @@ from talweg.torch._kernels.tables import address_word, number_word
 
 NAME = "Numba"
 
-_SPELLING = OPERATORS | {
+_ELEMENTS_PER_THREAD = 32_768  # fewer are done before another thread has woken up
+SPELLING = OPERATORS | {
     "invert": "not {0}",
     "abs": "absolute({0})",
     "pow": "power({0}, {1})",
@@ -59,7 +60,7 @@ def build(kernel: Kernel, device: torch.device) -> Launcher:
 
     def launch(grid: Grid, table: int, operands: Sequence[int]) -> None:
         block = array("q", [0, len(grid.tiles), grid.on_device.data_ptr(), table, *operands])
-        threads.run(address, block, grid.elements)
+        threads.run(address, block, grid.elements // _ELEMENTS_PER_THREAD)
 
     return launch
 
@@ -122,7 +123,7 @@ def _expression(kernel: Kernel, line: Line) -> str:
         value = f"numbers[{number_word(len(kernel.scattered), index)}]"
         return f"{value} != 0" if logical else f"real({value})"
     if line.op != "load":
-        return _SPELLING[line.op].format(*(f"v{arg}" for arg in line.args), *line.static)
+        return SPELLING[line.op].format(*(f"v{arg}" for arg in line.args), *line.static)
     dtype = kernel.operands[line.static[0]].dtype
     value = f"p{line.static[0]}[{'i' if kernel.level(line) == 3 else 0}]"
     if dtype == "bool":

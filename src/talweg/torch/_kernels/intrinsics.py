@@ -51,6 +51,21 @@ def _add_in_any_order(_: Any, a: Any, b: Any) -> Any:
     return a(a, a), lambda context, builder, _, args: builder.fadd(*args, flags=["reassoc"])
 
 
+@intrinsic
+def _call_sgemm(_: Any, function: Any, words: Any, a: Any, b: Any, c: Any) -> Any:
+    """Of addresses: the function's, that of the `words` from `blas.arguments`, the matrices'."""
+
+    def emit(context: Any, builder: Any, _: Any, args: Any) -> None:
+        function, words, a, b, c = args
+        at = [builder.add(words, _I64(8 * i)) for i in range(10)]
+        order = [*at[:6], b, at[6], a, at[7], at[8], c, at[9]]
+        kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t] * len(order))
+        pointers = [builder.inttoptr(address, cgutils.voidptr_t) for address in order]
+        builder.call(builder.inttoptr(function, kind.as_pointer()), pointers)
+
+    return types.void(*[types.int64] * 5), emit
+
+
 def _function(name: str, arity: int = 1) -> Any:
     """One of LLVM's own functions of floats, which it can vectorise."""
 
@@ -126,6 +141,8 @@ _NAMES = {
     "claim": _fixed(
         types.int64(_BLOCK), lambda builder, x: builder.atomic_rmw("add", x, _I64(1), "monotonic")
     ),
+    "after": _fixed(_BLOCK(_BLOCK), lambda builder, x: builder.gep(x, [_I64(1)])),
+    "call_sgemm": _call_sgemm,
     "flush_denormals": _fixed(types.int32(), _flush_denormals),
     "restore": _fixed(types.int32(types.int32), _set_mode),
 }

@@ -12,8 +12,10 @@ import torch
 from talweg.layout import Shape
 from talweg.ops import host
 from talweg.ops.torch import accumulate_gram, xp
+from talweg.torch._kernels import cpu
 from talweg.torch._kernels.fusion import Call, Fusion
 from talweg.torch._kernels.kernel import Backend, Grid, How, Operand
+from talweg.torch._kernels.small_blocks import SmallBlocks
 from talweg.torch._kernels.tables import LaunchTable, Words
 
 _VIEWS = ("input", "transpose")  # their results may be overwritten before they are copied
@@ -43,8 +45,11 @@ class Program:
 
     def __init__(self, fusion: Fusion, backend: Backend, device: torch.device) -> None:
         self._fusion, self._device, nodes = fusion, device, fusion.nodes
-        self._calls = [step for step in (*fusion.steps, fusion.last) if isinstance(step, Call)]
-        self._launchers = {id(call): backend.build(call.kernel, device) for call in self._calls}
+        self._small = SmallBlocks.of(fusion) if backend is cpu else None
+        before = [] if self._small else [step for step in fusion.steps if isinstance(step, Call)]
+        calls = [*before, fusion.last]
+        self._launchers = {id(call): backend.build(call.kernel, device) for call in calls}
+        self._calls: list[Call | SmallBlocks] = [*calls, *filter(None, [self._small])]
         keys = {index: nodes[index].static[0] for index in fusion.inputs}
         self._numbers = {i: key for i, key in keys.items() if not nodes[i].shape}
         self._arrays = {i: key for i, key in keys.items() if nodes[i].shape}
@@ -87,7 +92,9 @@ class Program:
         fusion, nodes = self._fusion, self._fusion.nodes
         given = {index: arrays[key] for index, key in self._arrays.items() if key in arrays}
         values = prepared.numbers | given  # a weight gives way to its stack here, once one is made
-        if self._steps:
+        if self._small:
+            values |= self._small.compute(prepared.tables[id(self._small)], grid, given)
+        elif self._steps:
             with xp.full_precision() if fusion.trace.needs_full_precision else nullcontext():
                 self._compute(prepared, grid, given, values)
         products = [self._arguments(new, grid, values) for new in fusion.in_place]

@@ -42,12 +42,12 @@ class LaunchTable:
         self.memory: torch.Tensor | None = None
 
 
-def address_word(column: int) -> str:
+def address_word(column: int | str) -> str:
     """Source for the position of `tensor`'s address in one of the lists."""
     return f"{_HEADER} + {column} * tensors + tensor"
 
 
-def number_word(lists: int, index: int) -> str:
+def number_word(lists: int | str, index: int) -> str:
     """Source for the position of one of `tensor`'s numbers, which follow that many lists."""
     return f"{_HEADER + index} + {lists} * tensors + tensor * number_stride"
 

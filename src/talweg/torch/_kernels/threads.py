@@ -14,14 +14,13 @@ from talweg.torch._kernels.tables import Words
 
 T = TypeVar("T")
 
-_ELEMENTS_PER_THREAD = 32_768  # fewer are done before another thread has woken up
 _Function = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
 _process = os.getpid()
 
 
-def run(address: int, block: Words, elements: int) -> None:
-    """Call `function(block)` once on each thread, and wait for them all."""
-    count = min(torch.get_num_threads(), elements // _ELEMENTS_PER_THREAD)
+def run(address: int, block: Words, useful: int) -> None:
+    """Call `function(block)` once on each thread and wait, unless only one thread is `useful`."""
+    count = min(torch.get_num_threads(), useful)
     data = block.buffer_info()[0]
     if count < 2 or os.getpid() != _process:  # a forked child has lost its parent's threads
         _Function(address)(data)
