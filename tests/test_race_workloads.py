@@ -32,6 +32,13 @@ def noise(height, width):
     return np.random.default_rng(0).integers(256, size=(height, width, 3), dtype=np.uint8)
 
 
+@pytest.mark.parametrize("name", ["conv", "regression"])
+def test_generated_batches_are_held_out_from_the_usual_seeds(name):
+    workload = load_workload(name)
+    held_out = workload.validation[0][0]
+    assert not any(torch.equal(next(workload.stream(seed))[0], held_out) for seed in range(10))
+
+
 def test_the_default_text_is_the_standard_library():
     workload = text()
     assert "argparse.py" in {file.name for file in workload.files}

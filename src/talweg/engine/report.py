@@ -148,8 +148,8 @@ def explain(
     applied = (moment.applied(index, entry.route) for index, entry in enumerate(entries))
     known = zip(entries, paths, accelerated, held, applied, strict=True)
     rows = tuple(_row(*each, kept) for each in known)
-    auto = moment.recipe.auto_rate, moment.weight_scale or None
-    return Explanation(rows, workspace, moment.step, *auto)
+    auto_rate, weight_scale = moment.recipe.auto_rate, moment.weight_scale or None
+    return Explanation(rows, workspace, moment.step, auto_rate, weight_scale)
 
 
 def sparsity_stats(kept: Mapping[str, int], sizes: Mapping[str, int]) -> dict[str, Any]:

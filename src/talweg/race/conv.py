@@ -13,13 +13,12 @@ from PIL import Image, ImageDraw, ImageFont
 from torch import nn
 from torch.nn import functional
 
-from talweg.race.workload import Workload
+from talweg.race.workload import VALIDATION_SEED, Workload
 
 _CHARACTERS = string.digits + string.ascii_letters
 _FONTS = ("DejaVuS*", "STIXGeneral*", "cm[bst][1st]*", "cmr10*", "cmmi10*")
 _DRAWN, _SIDE = 32, 16
 _DISTORTION, _NOISE = 0.15, 0.2
-_VALIDATION_SEED = 2**40  # beyond the seeds of any race
 
 
 def conv(*, width: int = 16, batch_size: int = 64, validation_batches: int = 48) -> Workload:
@@ -29,7 +28,7 @@ def conv(*, width: int = 16, batch_size: int = 64, validation_batches: int = 48)
         model=functools.partial(_classifier, width),
         batches=images,
         loss=lambda model, batch: functional.cross_entropy(model(batch[0]), batch[1]),
-        validation=itertools.islice(images(_VALIDATION_SEED), validation_batches),
+        validation=itertools.islice(images(VALIDATION_SEED), validation_batches),
         name="conv",
     )
 

@@ -9,18 +9,17 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from talweg.race.workload import Workload
+from talweg.race.workload import VALIDATION_SEED, Workload
 
 _JOINTS = 8
 _NOISE = 0.01
-_VALIDATION_SEED = 2**40  # beyond the seeds of any race
 
 
 def regression(
     *, width: int = 128, layers: int = 3, batch_size: int = 1024, validation_batches: int = 8
 ) -> Workload:
     """Predict the tip of an arm from the angles of its eight joints. Every batch is new."""
-    held_out = _poses(batch_size, _VALIDATION_SEED)
+    held_out = _poses(batch_size, VALIDATION_SEED)
     return Workload(
         model=functools.partial(_perceptron, width, layers),
         batches=functools.partial(_poses, batch_size),

@@ -16,6 +16,9 @@ from talweg.rules import AdamW
 DATA_LIMIT = 128 * 2**20
 """The bytes of a user's data that a built-in workload holds. Of more, it takes a sample."""
 
+VALIDATION_SEED = 2**32 - 1
+"""Draws a generated workload's held-out batches. torch reads only the low 32 bits of a seed."""
+
 Batch: TypeAlias = Any
 """A tensor, or tuples, lists and dicts of tensors, with examples along the first axis."""
 

@@ -3,9 +3,13 @@
 import ctypes
 import functools
 import struct
+from collections.abc import Sequence
+from typing import TypeVar
 
 import numpy as np
 import torch
+
+T = TypeVar("T")
 
 ARGUMENTS = 10
 """How many of sgemm's are no matrices. Each is passed as the address of a word of its own."""
@@ -28,6 +32,11 @@ def arguments(
     return [*letters, columns, rows, depth, bits(scale), b, a, bits(keep), c]
 
 
+def in_order(words: Sequence[T], a: T, b: T, c: T) -> list[T]:
+    """sgemm's arguments, given the addresses of the words from `arguments` and of the matrices."""
+    return [*words[:6], b, words[6], a, words[7], words[8], c, words[9]]
+
+
 def bits(x: float) -> int:
     """The word whose first four bytes are this float32."""
     return struct.unpack("<I", struct.pack("<f", x))[0]
@@ -44,7 +53,6 @@ def sgemm() -> int | None:
     expected = 2 * a.reshape(2, 3) @ b.reshape(4, 3).T + 3 * c.reshape(2, 4)
     words = np.array(arguments((False, True), (2, 4, 3), (3, 3, 4), 2, 3), "<i8")
     at = [words.ctypes.data + 8 * i for i in range(ARGUMENTS)]
-    order = *at[:6], b.ctypes.data, at[6], a.ctypes.data, at[7], at[8], c.ctypes.data, at[9]
-    function(*map(ctypes.c_void_p, order))
+    function(*map(ctypes.c_void_p, in_order(at, *(x.ctypes.data for x in (a, b, c)))))
     right = np.array_equal(c.reshape(2, 4), expected)
     return ctypes.cast(function, ctypes.c_void_p).value if right else None

@@ -13,6 +13,8 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
+from talweg.torch._kernels import blas
+
 _I16, _I32, _I64 = (ir.IntType(bits) for bits in (16, 32, 64))
 _BLOCK = types.CPointer(types.int64)
 _FLUSH_TO_ZERO = 0x8040  # x86's control register: read and write denormals as zero
@@ -57,8 +59,8 @@ def _call_sgemm(_: Any, function: Any, words: Any, a: Any, b: Any, c: Any) -> An
 
     def emit(context: Any, builder: Any, _: Any, args: Any) -> None:
         function, words, a, b, c = args
-        at = [builder.add(words, _I64(8 * i)) for i in range(10)]
-        order = [*at[:6], b, at[6], a, at[7], at[8], c, at[9]]
+        at = [builder.add(words, _I64(8 * i)) for i in range(blas.ARGUMENTS)]
+        order = blas.in_order(at, a, b, c)
         kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t] * len(order))
         pointers = [builder.inttoptr(address, cgutils.voidptr_t) for address in order]
         builder.call(builder.inttoptr(function, kind.as_pointer()), pointers)

@@ -89,7 +89,8 @@ def _key(source: str) -> str:
     """Covers everything that the code depends on, so that machines can share a folder."""
     llvm = _llvm()
     machine = (llvm.get_process_triple(), llvm.get_host_cpu_name(), _machine_features().flatten())
-    intrinsics = Path(__file__).with_name("intrinsics.py").read_bytes()
+    files = (Path(__file__).with_name(name) for name in ("intrinsics.py", "blas.py"))
+    intrinsics = b"".join(map(Path.read_bytes, files))
     everything = repr((source, machine, llvm.llvm_version_info)).encode() + intrinsics
     return hashlib.sha256(everything).hexdigest()[:32]
 

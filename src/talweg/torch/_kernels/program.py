@@ -49,7 +49,7 @@ class Program:
         before = [] if self._small else [step for step in fusion.steps if isinstance(step, Call)]
         calls = [*before, fusion.last]
         self._launchers = {id(call): backend.build(call.kernel, device) for call in calls}
-        self._calls: list[Call | SmallBlocks] = [*calls, *filter(None, [self._small])]
+        self._calls: list[Call | SmallBlocks] = [*calls, self._small] if self._small else [*calls]
         keys = {index: nodes[index].static[0] for index in fusion.inputs}
         self._numbers = {i: key for i, key in keys.items() if not nodes[i].shape}
         self._arrays = {i: key for i, key in keys.items() if nodes[i].shape}
