@@ -260,6 +260,27 @@ def sharded_state_stays_so_without_sharding_groups():
     close(result[0], optimizer.update(*plain)[0])
 
 
+def narrow_state_is_sharded_and_nothing_is_gathered():
+    """Rows of whole strips need no exchange. Other shapes give the same numbers all the same."""
+    optimizer, rng = tw.jax.optimizer(tw.Recipe(tw.AdamW(), state_dtype="int8")), np.random
+    update = jax.jit(optimizer.update)
+    for kind, shape in [(AxisType.Auto, (8, 512)), (AxisType.Explicit, (70, 150))]:
+        mesh = jax.make_mesh((2, 2), ("data", "model"), (kind, kind))
+        grad = rng.default_rng(0).standard_normal(shape, "float32")
+        results = []
+        for x in (jnp.asarray(grad), put(grad, mesh, "data", "model")):
+            state = first = optimizer.init(x)
+            for _ in range(2):
+                delta, state = update(x, state, x)
+            results.append(delta)
+        np.testing.assert_allclose(*results, rtol=1e-5)
+        assert_sharded_alike(state, first)
+        assert state.slots["adamw"]["m"].addressable_shards[0].data.size == grad.size // 4
+        if shape[1] == 512:
+            program = update.lower(x, state, x).compile().as_text()
+            assert not re.search("all-gather|all-to-all|collective-permute", program)
+
+
 def assert_sharded_alike(result, expected):
     for x, like in zip(*map(jax.tree.leaves, (result, expected)), strict=True):
         assert x.sharding.is_equivalent_to(like.sharding, like.ndim), (x.sharding, like.sharding)
@@ -289,6 +310,7 @@ CHECKS = {
             state_inherits_sharding,
             state_keeps_its_sharding_whatever_that_of_the_gradient,
             sharded_state_stays_so_without_sharding_groups,
+            narrow_state_is_sharded_and_nothing_is_gathered,
             refreshes_are_divided,
         )
     },

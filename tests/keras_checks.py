@@ -337,3 +337,38 @@ def check_the_monitor_logs_the_applied_rate_and_diagnostics_that_name_a_skip(fol
     model.save(folder / "model.keras")
     loaded = keras.saving.load_model(folder / "model.keras").optimizer
     assert (loaded.stats()["step"], loaded.diagnostics()) == (3, {})
+
+
+def check_narrow_state_resumes_from_a_file_and_loads_into_other_widths(folder):
+    rng = np.random.default_rng(0)
+    grads = [[rng.standard_normal(x, "float32") for x in ((150, 70), (70, 64))] for _ in range(4)]
+
+    def build(width):
+        layers = [keras.layers.Dense(n, use_bias=False, dtype="bfloat16") for n in (70, 64)]
+        model = keras.Sequential([keras.Input((150,), dtype="bfloat16"), *layers])
+        recipe = tw.Recipe(tw.Muon(0.05), kahan=True, state_dtype=width)
+        model.compile(
+            tw.keras.Optimizer(recipe, model=model, jit_compile=BACKEND == "torch"), "mse"
+        )
+        model.optimizer.build(model.trainable_variables)
+        return model
+
+    def go_on(model, steps):
+        for step in steps:
+            given = [keras.ops.cast(x, "bfloat16") for x in step]
+            model.optimizer.apply(given, model.trainable_variables)
+        return np.concatenate([np.float32(x).ravel() for x in model.get_weights()])
+
+    narrow = build("int8")
+    assert [row.rule for row in narrow.optimizer.explain()] == ["Muon", "AdamW"]
+    assert {"int8", "uint8"} < {variable.dtype for variable in narrow.optimizer.variables}
+    middle = go_on(narrow, grads[:2])
+    narrow.save(folder / "narrow.keras")
+    narrow.save_weights(folder / "run.weights.h5")
+    end = go_on(narrow, grads[2:])
+    reloaded = keras.saving.load_model(folder / "narrow.keras")
+    np.testing.assert_array_equal(go_on(reloaded, grads[2:]), end)
+    for width in ("float32", "bfloat16", "int8"):  # each loads what the one before has saved
+        (other := build(width)).load_weights(folder / "run.weights.h5")
+        other.save_weights(folder / "run.weights.h5")
+        assert np.linalg.norm(go_on(other, grads[2:]) - end) < 0.03 * np.linalg.norm(end - middle)

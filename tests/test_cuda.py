@@ -150,6 +150,38 @@ def test_misaligned_tensors_give_the_same_result_and_stay_in_bounds(name, dtype,
     assert all(int((buffer == 7).sum()) == 16 for buffer in buffers)
 
 
+@pytest.mark.parametrize(
+    ("name", "width", "dtype"),
+    [
+        ("adamw", "int8", torch.float32),
+        ("adamw", "int8", torch.bfloat16),
+        ("adamw", "bfloat16", torch.float16),
+        ("muon", "int8", torch.bfloat16),
+        ("adafactor", "int8", torch.float32),
+    ],
+    ids=str,
+)
+def test_narrow_state_matches_the_eager_path_to_within_a_code(name, width, dtype):
+    """Whole strips in the aligned sweep, and short ones in the other."""
+    recipe, runs = replace(full_recipe(RULES[name]), state_dtype=width), []
+    for fused in (False, True):
+        params = on_device((16, 256), (29, 150), dtype=dtype)
+        optimizer = tw.torch.Optimizer(params, recipe, fused=fused)
+        for step in range(3):
+            set_grads(params, step, scale=torch.inf if step == 1 else 1.0)
+            optimizer.step()
+        runs.append(snapshot(optimizer))
+    assert_fused(optimizer)
+    for eager, table in zip(runs[0][1], runs[1][1], strict=True):
+        for key in table.keys() - {"carry"}:
+            ours, theirs = table[key].double(), eager[key].double()
+            codes = table[key].itemsize <= 2
+            assert not codes or (ours != theirs).double().mean() < 0.01, key
+            tolerances = {1: (0, 1), 2: (2**-7, 0)}.get(table[key].itemsize, (1e-2, 0))
+            torch.testing.assert_close(ours, theirs, rtol=tolerances[0], atol=tolerances[1])
+    torch.testing.assert_close(runs[1][0], runs[0][0], rtol=2 * torch.finfo(dtype).eps, atol=2e-4)
+
+
 @pytest.mark.parametrize("name", ["sgd", "shampoo"])
 @pytest.mark.parametrize("clip", [None, tw.Clip(2.0)])
 def test_grad_scaler_decides_on_the_device(name, clip):

@@ -256,7 +256,7 @@ def test_spellings(spelling, name):
         ("optax.adam", {}, "needs the argument 'learning_rate'"),
         ("optax.adam", {"learning_rate": 1, "b1": 1.5}, r"b1 must be in \[0, 1\)"),
         ("optax.adam", {"learning_rate": 1, "eps_root": 1e-8}, "cannot honour eps_root"),
-        ("optax.adam", {"learning_rate": 1, "mu_dtype": jnp.bfloat16}, "cannot honour mu_dtype"),
+        ("optax.adam", {"learning_rate": 1, "mu_dtype": jnp.float16}, "cannot honour mu_dtype"),
         ("optax.adamw", {"learning_rate": 1, "mask": {"w": False}}, "mask.*overrides"),
         ("optax.sgd", {"learning_rate": lambda step: 1}, "learning_rate must be a number or a Sch"),
         ("keras.sgd", {"clipnorm": 1.0}, "cannot honour clipnorm.*global_clipnorm"),

@@ -17,7 +17,8 @@ from talweg.torch._kernels import cpu, cuda
 
 triton = pytest.importorskip("triton")
 
-BYTES = {"float64": 8, "float32": 4, "bfloat16": 2, "float16": 2}
+KINDS = ("scattered", "gathered", "stack")
+BYTES = {"float64": 8, "float32": 4, "bfloat16": 2, "float16": 2, "int8": 1, "uint8": 1}
 
 
 def test_the_cuda_tests_pass_in_the_interpreter():
@@ -30,7 +31,7 @@ def test_the_cuda_tests_pass_in_the_interpreter():
 def kernels_of(recipe, dtype, monkeypatch):
     kernels = {}
     monkeypatch.setattr(cpu, "build", lambda kernel, device: kernels.setdefault(kernel))
-    params = leaves((6, 12), dtype=dtype)
+    params = leaves((64, 72), dtype=dtype)
     optimizer = tw.torch.Optimizer(params, recipe)
     optimizer.explain()
     return [*kernels, tw.torch._step.gradients._squares(str(dtype).removeprefix("torch."))]
@@ -51,31 +52,33 @@ def wide_bytes(ptx, access):
 
 
 @pytest.mark.parametrize(
-    ("name", "dtype", "architecture"),
+    ("name", "dtype", "architecture", "width"),
     [
-        *((x, torch.float32, 80) for x in ("adamw", "adafactor", "shampoo", "muon")),
-        *((x, torch.bfloat16, 90) for x in ("adamw", "powersign", "adafactor", "shampoo", "soap")),
-        ("adamw", torch.float32, 90),
-        ("muon", torch.bfloat16, 90),
-        ("auto", torch.float32, 90),
-        ("shampoo", torch.bfloat16, 80),
-        ("shampoo", torch.float64, 90),
+        *((x, torch.float32, 80, "float32") for x in ("adamw", "adafactor", "shampoo", "muon")),
+        *((x, torch.bfloat16, 90, "float32") for x in ("adamw", "powersign", "adafactor", "muon")),
+        *((x, torch.bfloat16, 90, "float32") for x in ("shampoo", "soap")),
+        *((x, torch.float32, 90, "float32") for x in ("adamw", "auto")),
+        ("shampoo", torch.bfloat16, 80, "float32"),
+        ("shampoo", torch.float64, 90, "float32"),
+        *((x, torch.bfloat16, 90, "int8") for x in ("adamw", "auto", "soap")),
+        *((x, torch.float32, 80, "int8") for x in ("adamw", "adafactor")),
+        ("adamw", torch.bfloat16, 80, "bfloat16"),
     ],
     ids=str,
 )
 def test_kernels_compile_to_wide_accesses_and_no_spills(
-    name, dtype, architecture, monkeypatch, tmp_path
+    name, dtype, architecture, width, monkeypatch, tmp_path
 ):
     rule = tw.auto(100).rule if name == "auto" else RULES[name]
     rule = replace(rule, precision="half") if rule.name == "muon" else rule
-    recipe = tw.Recipe(rule, clip=tw.Clip(5.0), prune=tw.Prune(0.25), kahan=True)
+    recipe = tw.Recipe(rule, clip=tw.Clip(5.0), prune=tw.Prune(0.25), kahan=True, state_dtype=width)
     kernels = kernels_of(recipe, dtype, monkeypatch)
     assert len(kernels) > 1
     target = triton.backends.compiler.GPUTarget("cuda", architecture, 32)
     for kernel in kernels:
         signature = {"tiles": "*i64"} | dict.fromkeys(cuda.arguments(kernel), "i64")
         source = triton.compiler.ASTSource(cuda.define(kernel), signature)
-        assembly = triton.compile(source, target=target).asm
+        assembly = triton.compile(source, target, {"num_warps": cuda.warps(kernel)}).asm
         assert f".target sm_{architecture}" in assembly["ptx"]
         assert spilled_bytes(assembly["cubin"], tmp_path) == 0
         # A thread takes eight numbers of each full-size operand, and all of them go in vectors.
@@ -83,5 +86,5 @@ def test_kernels_compile_to_wide_accesses_and_no_spills(
         stored = [write.operand for write in kernel.writes if write.how == "store"]
         for access, indices in (("ld", loaded), ("st", stored)):
             operands = [kernel.operands[index] for index in indices]
-            full = [x.dtype for x in operands if x.kind in ("scattered", "gathered", "stack")]
+            full = [x.dtype for x in operands if x.kind in KINDS and not x.by_strip]
             assert wide_bytes(assembly["ptx"], access) >= 8 * sum(BYTES.get(x, 0) for x in full)

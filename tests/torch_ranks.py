@@ -8,6 +8,7 @@ import pickle
 import sys
 from collections import Counter
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -418,6 +419,58 @@ def checkpointed(wrap, name, folder, steps, load):
 SAVED = ("adamw", "adafactor", "shampoo", "soap", "muon")
 
 
+def narrow_run(wrap, name, width="int8"):
+    """Its shards end in mid-strip, and its weights are in bfloat16 with a carry."""
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(150, 70), nn.Linear(128, 33), nn.LayerNorm(4101))
+    model = wrap(model.bfloat16())
+    recipe = tw.Recipe(RULES[name], kahan=True, state_dtype=width)
+    return model, Optimizer(model, recipe, roles={"[01].weight": "hidden"})
+
+
+def narrow_steps(model, optimizer, steps):
+    for step in steps:
+        generator = torch.Generator().manual_seed(step)
+        for x in model.parameters():
+            grad = torch.randn(x.shape, generator=generator).to(x.dtype)
+            is_sharded = isinstance(x, DTensor)
+            x.grad = distribute_tensor(grad, x.device_mesh, x.placements) if is_sharded else grad
+        optimizer.step()
+    return weights(model).float()
+
+
+def save_or_load(action, run, path):
+    state = dict(zip(("model", "optim"), get_state_dict(*run), strict=True))
+    action(state, checkpoint_id=path)
+    set_state_dict(*run, model_state_dict=state["model"], optim_state_dict=state["optim"])
+
+
+def check_narrow_state_shards_and_resumes(folder):
+    by_column = partial(fsdp, shard_placement_fn=lambda x: Shard(1) if x.shape[-1] == 150 else None)
+    wraps = {"fsdp": fsdp, "by column": by_column, "ddp": DistributedDataParallel}
+    for name in ("adamw", "muon"):
+        alone_run = narrow_run(lambda model: model, name, "float32")
+        middle, end = (narrow_steps(*alone_run, steps) for steps in (range(3), range(3, 9)))
+        for label, wrap in wraps.items():
+            run, path = narrow_run(wrap, name), folder / f"narrow {name} {label}"
+            narrow_steps(*run, range(3))
+            save_or_load(dcp.save, run, path)
+            save_or_load(dcp.load, resumed := narrow_run(wrap, name), path)
+            result = narrow_steps(*run, range(3, 9))
+            assert_identical(narrow_steps(*resumed, range(3, 9)), result)
+            assert_same_on_all_ranks(result)
+            assert not [row for row in run[1].explain() if row.path.startswith("eager")]
+            # Another sharding or none, and another width.
+            others = [(fsdp, "int8"), (lambda model: model, "int8"), (fsdp, "float32")]
+            for other, width in others:
+                save_or_load(dcp.load, moved := narrow_run(other, name, width), path)
+                missed = narrow_steps(*moved, range(3, 9)) - end
+                assert missed.norm() < 0.08 * (end - middle).norm()  # most of it is their rounding
+    sharded = narrow_run(fsdp, "adamw")
+    narrow_steps(*sharded, [0])
+    assert sharded[1].explain().state_bytes < 0.55 * 3.1 * len(weights(sharded[0]))
+
+
 def four(folder):
     """Other meshes. Then checkpoints, and the death of a rank in the step after them."""
     for name in ("adamw", "adafactor", "muon"):
@@ -469,6 +522,7 @@ def pair(folder):
     check_zero_redundancy_resumes_the_schedule()
     check_saving_before_the_first_step_takes_no_step()
     check_no_state_is_made_before_sharding()
+    check_narrow_state_shards_and_resumes(folder)
 
 
 def three(folder):

@@ -9,6 +9,7 @@ from talweg._config.checks import (
     Size,
     WrongType,
     check_keys,
+    conform,
     suggest,
 )
 from talweg._config.parsing import as_table, comma_error, convert
@@ -26,6 +27,7 @@ __all__ = [
     "as_table",
     "check_keys",
     "comma_error",
+    "conform",
     "convert",
     "hints",
     "suggest",

@@ -53,7 +53,6 @@ def make_buckets(
 
 
 def stack_bytes(entry: Entry, stack: int) -> int:
-    """Of a stack's weights in the working type, and of its slots."""
-    width = 8 if entry.dtype == "float64" else 4
-    slots = entry.slots_of(stack).values()
-    return width * math.prod(entry.stacks[stack]) + sum(entry.state[key].nbytes for key in slots)
+    """Of a stack's weights and its slots, all in the working type, as its temporaries are."""
+    shapes = entry.stacks[stack], *(slot.shape for slot in entry.slots[stack].values())
+    return (8 if entry.dtype == "float64" else 4) * sum(map(math.prod, shapes))

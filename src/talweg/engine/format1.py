@@ -14,7 +14,7 @@ from talweg.engine.counters import Counters
 from talweg.engine.functional import OptimizerState
 from talweg.engine.parameters import listed
 from talweg.engine.plan import Plan
-from talweg.engine.state import ArraySpec
+from talweg.engine.state import ArraySpec, Storage
 from talweg.layout import View
 from talweg.ops import Array
 from talweg.rules.base import MatrixRule
@@ -72,7 +72,8 @@ def _owners(plan: Plan) -> list[Owner]:
     for entry in plan.entries:
         stacked = isinstance(entry.rule, MatrixRule)
         kind = (entry.route.plain, entry.dtype, entry.parameter.device) if stacked else entry.name
-        owners.append(Owner(entry.name, entry.rule.name, entry.view, kind, entry.state))
+        wide = replace(entry, storage=Storage())
+        owners.append(Owner(entry.name, entry.rule.name, entry.view, kind, wide.state))
     return owners
 
 

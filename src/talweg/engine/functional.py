@@ -11,14 +11,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from talweg.clipping import global_norm
-from talweg.engine import merging, phases, weight_scale
+from talweg.engine import merging, narrow, phases, weight_scale
 from talweg.engine.batched import Refreshes, Share, make_chunks, update_bucket, varies
 from talweg.engine.buckets import Bucket, make_buckets
 from talweg.engine.counters import Counters
 from talweg.engine.plan import Plan
 from talweg.engine.report import sparsity_stats
 from talweg.engine.routing import MAIN, Route
-from talweg.engine.state import ArraySpec, counter_specs, run_state
+from talweg.engine.state import ArraySpec, codes_of, counter_specs, run_state
 from talweg.engine.tally import RunState  # noqa: F401 (old pickles look for it here)
 from talweg.ops import Array, Ops
 from talweg.pruning import masks as pruning
@@ -82,7 +82,7 @@ def step(
     scale: Array = 1.0,
     clipped_norm: Array = None,
     share: Share = lambda refresh: refresh,
-    narrow: bool = True,
+    wide_deltas: bool = False,
     merged: bool = False,
     least_batch: int = 1,
 ) -> tuple[list[Array], OptimizerState]:
@@ -95,7 +95,7 @@ def step(
         scale: Multiplies every rate.
         clipped_norm: The norm to report and guard by, if the gradients were clipped beforehand.
         share: Divides a refresh among devices.
-        narrow: Give each delta its parameter's type, and not that of the arithmetic.
+        wide_deltas: Leave each delta in the type of the arithmetic, and not its parameter's.
         merged: The state's arrays come and go as `engine.merging` has them.
         least_batch: Parameters share a bucket only if this many have its shape of block.
     """
@@ -113,7 +113,7 @@ def step(
     now.update([i for i in present if plan.entries[i].stacks])
     now.prune()
     deltas = [
-        xp.astype(now.delta(i), entry.parameter.dtype) if narrow else now.delta(i)
+        now.delta(i) if wide_deltas else xp.astype(now.delta(i), entry.parameter.dtype)
         for i, entry in enumerate(plan.entries)
     ]
     return deltas, OptimizerState(now.counters(norm), now.counts(), now.arrays, now.run)
@@ -187,8 +187,36 @@ class _Step:
         """Entries of one kind have one rule, apart from its `lr_scale`, and one working type."""
         return self.plan.entries[index].route.unscaled, self.plan.entries[index].dtype
 
-    def slots(self, index: int) -> State:
+    def specs(self, index: int) -> merging.Specs:
+        entry = self.plan.entries[index]
+        return merging.merge_specs(entry.state, entry.view) if self.merged else entry.state
+
+    def stored_slots(self, index: int) -> State:
         return {key: x for key, x in self.arrays[index].items() if key not in ("mask", "carry")}
+
+    def slots(self, index: int) -> State:
+        """As the rule sees them."""
+        codes, work = codes_of(self.specs(index)), self.plan.entries[index].dtype
+        return narrow.decode(self.xp, codes, self.stored_slots(index), work)
+
+    def encoded(self, index: int, slots: State) -> State:
+        """New slots, as they are stored."""
+        codes, arrays = codes_of(self.specs(index)), self.arrays[index]
+        return self.stored(index, narrow.encode(self.xp, codes, arrays, slots, self.seed(index)))
+
+    def stored(self, index: int, new: State) -> State:
+        """In the types of the arrays that they replace."""
+        xp, old = self.xp, self.arrays[index]
+        if not self.plan.entries[index].codes:
+            return new
+        return {key: xp.astype(x, xp.dtype(old[key])) for key, x in new.items()}
+
+    def seed(self, index: int) -> Array:
+        """For the rounding of its narrow state, if it has any."""
+        xp, counts = self.xp, self.state.counts
+        if not self.plan.entries[index].codes:
+            return None
+        return xp.take([narrow.seeds(counts, xp.arange(len(self.plan.entries), counts))], index)[0]
 
     def measure_weights(self) -> None:
         """The first step finds the scale that an `auto_rate` follows."""
@@ -209,10 +237,10 @@ class _Step:
         """Slots that start as a copy take it at the first update: weights may come after them."""
         xp, entries = self.xp, self.plan.entries
         for i in indices:
-            specs, view = entries[i].state, entries[i].view
-            for key, spec in (merging.merge_specs(specs, view) if self.merged else specs).items():
+            for key, spec in self.specs(i).items():
                 if spec.is_copy:
-                    copy, old = spec.initial(xp, self.params[i], view), self.arrays[i][key]
+                    copy = spec.initial(xp, self.params[i], entries[i].view)
+                    old = self.arrays[i][key]
                     self.arrays[i][key] = xp.where(self.state.counts[i] == 0, copy, old)
 
     def renew_masks(self, due: Array, choose: Callable[[], list[Array]]) -> None:
@@ -249,7 +277,8 @@ class _Step:
                 self.finish(self.update_chunk([i]))
             else:
                 inputs = self.grad(i), self.param(i), self.slots(i), self.scalars_for([i])
-                self.finish_one(i, *entries[i].rule.update(xp, *inputs))
+                delta, changed = entries[i].rule.update(xp, *inputs)
+                self.finish_one(i, delta, self.encoded(i, changed))
         accelerated = any(xp.on_accelerator(self.params[i]) for i in matrices)
         chunks = make_chunks(entries, matrices, accelerated)
         if accelerated or len(chunks) == 1:
@@ -270,7 +299,8 @@ class _Step:
             return xp.full((), True, "bool"), self.update_chunk(chunk)
 
         def skip(chunk: Sequence[int]) -> tuple[Array, _Update]:
-            deltas, slots = {i: self.delta(i) for i in chunk}, {i: self.slots(i) for i in chunk}
+            deltas = {i: self.delta(i) for i in chunk}
+            slots = {i: self.stored_slots(i) for i in chunk}
             return xp.full((), False, "bool"), _Update(deltas, slots, Refreshes.none(xp))
 
         for chunk in chunks:
@@ -293,12 +323,13 @@ class _Step:
         for bucket in self.buckets(chunk):
             members = bucket.members
             keys = [(i, entries[i].slots_of(stack)) for i, stack, _ in members]
+            names = entries[members[0].entry].slots[members[0].stack]
             delta, new, more = update_bucket(
                 xp,
                 entries[members[0].entry].rule,
                 xp.concat([grads[i][stack] for i, stack, _ in members]),
                 xp.concat([params[i][stack] for i, stack, _ in members]),
-                {slot: xp.concat([slots[i][key[slot]] for i, key in keys]) for slot in keys[0][1]},
+                {slot: xp.concat([slots[i][key[slot]] for i, key in keys]) for slot in names},
                 self.scalars_for([i for i, _, at in members for _ in range(at.start, at.stop)]),
                 self.ok,
                 self.share,
@@ -309,6 +340,7 @@ class _Step:
                 slots[i] |= {key[slot]: x[blocks] for slot, x in new.items()}
         if self.merged:
             slots = {i: merging.merge(xp, entries[i].state, views[i], slots[i]) for i in chunk}
+        slots = {i: self.encoded(i, slots[i]) for i in chunk}
         return _Update({i: views[i].merge(xp, deltas[i]) for i in chunk}, slots, refreshes)
 
     def buckets(self, chunk: Sequence[int]) -> list[Bucket]:
@@ -349,12 +381,10 @@ class _Step:
 
     def finish_one(self, index: int, delta: Array, changed: State) -> None:
         """Note a parameter's delta and its changed arrays, unless the step is skipped."""
-        xp, arrays = self.xp, self.arrays[index]
-        stored_as = self.plan.entries[index].parameter.dtype
-        delta, carry = phases.finish(
-            xp, delta, self.param(index), stored_as, arrays.get("mask"), arrays.get("carry")
-        )
-        changed = changed if carry is None else changed | {"carry": carry}
+        xp, arrays, entry = self.xp, self.arrays[index], self.plan.entries[index]
+        weights, stored_as = arrays | {"param": self.param(index)}, entry.parameter.dtype
+        delta, carry = phases.finish(xp, delta, weights, stored_as, entry.codes, self.seed(index))
+        changed = changed | self.stored(index, carry)
         self.deltas[index] = self.verdict.keep(xp, delta, 0.0)
         arrays |= {key: self.verdict.keep(xp, x, arrays[key]) for key, x in changed.items()}
 

@@ -7,9 +7,11 @@ how JAX keeps them, so that whatever shards a parameter can shard its state.
 from collections.abc import Mapping
 from dataclasses import replace
 
+from talweg.engine.narrow import is_scales, scales_of
 from talweg.engine.state import ArraySpec
 from talweg.layout import View
 from talweg.ops import Ops
+from talweg.ops.strips import scales_shape
 from talweg.rules.base import State
 
 Specs = Mapping[str, ArraySpec]
@@ -17,15 +19,19 @@ Specs = Mapping[str, ArraySpec]
 
 def merge_specs(specs: Specs, view: View | None) -> dict[str, ArraySpec]:
     """The specs of one parameter's merged arrays."""
-    merged = {key: spec for key, spec in specs.items() if spec.axes != "blocks"}
+    if view is None:
+        return dict(specs)
+    merged = {key: x for key, x in specs.items() if x.axes != "blocks" and not is_scales(key)}
     for slot, keys in _block_keys(specs).items():
-        assert view is not None
         merged[slot] = replace(specs[keys[0]], shape=view.shape, axes="param")
+        for key in scales_of(keys[0], specs):
+            shape = scales_shape(view.shape, by_row=False)
+            merged[str(specs[key].slot)] = replace(specs[key], shape=shape)
     return merged
 
 
 def merge(xp: Ops, specs: Specs, view: View | None, arrays: State) -> State:
-    """Some or all of a parameter's arrays, merged."""
+    """Some or all of a parameter's arrays, merged. Narrow ones must be decoded first."""
     merged = {key: x for key, x in arrays.items() if specs[key].axes != "blocks"}
     for slot, keys in _block_keys(specs).items():
         if view and keys[0] in arrays:

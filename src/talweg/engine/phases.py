@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from talweg.engine import narrow
 from talweg.engine.state import run_key
 from talweg.ops import Array, Ops
 from talweg.recipe import Recipe
@@ -71,17 +72,22 @@ def refresh(xp: Ops, rule: Preconditioner, state: State, c: Scalars) -> tuple[St
 
 
 def finish(
-    xp: Ops, delta: Array, param: Array, stored_as: str, mask: Array, carry: Array
-) -> tuple[Array, Array]:
-    """Hold pruned weights at zero, and add and renew the Kahan carry. Either may be None.
+    xp: Ops, delta: Array, arrays: State, stored_as: str, codes: narrow.Codes, seed: Array
+) -> tuple[Array, State]:
+    """Hold pruned weights at zero, and add and renew the Kahan carry, which it gives encoded.
 
-    `param` is in the working type, and `stored_as` is the type that will round param + delta.
+    `arrays` has the "param" in the working type, and any "mask" and "carry". `stored_as` is the
+    type that will round param + delta.
     """
-    if carry is not None:
-        delta = delta + carry
-    if mask is not None:
-        delta = xp.where(mask, delta, -param)
-    if carry is None:
-        return delta, None
+    param = arrays["param"]
+    if "carry" in arrays:
+        code = codes.get("carry", narrow.Code())
+        delta = delta + code.read(xp, arrays, "carry", xp.dtype(param))
+    if "mask" in arrays:
+        delta = xp.where(arrays["mask"], delta, -param)
+    if "carry" not in arrays:
+        return delta, {}
     rounded = xp.round_to(delta, stored_as)
-    return rounded, delta - (xp.round_to(param + rounded, stored_as) - param)
+    weight = xp.round_to(param + rounded, stored_as)
+    carry = {"carry": delta - (weight - param)}
+    return rounded, narrow.encode(xp, codes, {"param": weight}, carry, seed)

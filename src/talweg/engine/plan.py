@@ -3,11 +3,13 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Self
 
+from talweg.engine.narrow import Codes
 from talweg.engine.parameters import Parameter
 from talweg.engine.route_checks import check_routes
 from talweg.engine.routing import Route, find_routes, select_pruned, split
-from talweg.engine.state import ArraySpec, parameter_state
+from talweg.engine.state import ArraySpec, Storage, codes_of, parameter_state
 from talweg.layout import Shape, View
 from talweg.ops import work_dtype
 from talweg.recipe import Recipe
@@ -25,6 +27,13 @@ class Entry:
     rule: Rule
     pruned: bool
     kahan: bool
+    storage: Storage = Storage()  # noqa: RUF009 (it is a tuple)
+
+    @classmethod
+    def of(
+        cls, recipe: Recipe, parameter: Parameter, route: Route, rule: Rule, pruned: bool
+    ) -> Self:
+        return cls(parameter, route, rule, pruned, recipe.kahan, Storage.of(recipe, parameter))
 
     def __post_init__(self) -> None:
         if self.parameter.dtype not in _DTYPES:
@@ -39,7 +48,7 @@ class Entry:
 
     @property
     def dtype(self) -> str:
-        """The type of the state and the arithmetic."""
+        """The type of the arithmetic, and of the state that is not narrow."""
         return work_dtype(self.parameter.dtype)
 
     @property
@@ -72,10 +81,15 @@ class Entry:
     def state(self) -> Mapping[str, ArraySpec]:
         """The parameter's arrays of state, by key."""
         extras = {"pruned": self.pruned, "compensated": self.compensated}
-        return parameter_state(self.parameter, self.rule, self.view, **extras)
+        return parameter_state(self.parameter, self.rule, self.view, self.storage, **extras)
+
+    @cached_property
+    def codes(self) -> Codes:
+        """Those of its narrow arrays, by key."""
+        return codes_of(self.state)
 
     def slots_of(self, stack: int) -> dict[str, str]:
-        """The key of each slot of one stack, by the name that the rule gives it."""
+        """The keys of one stack's slots and their scales, by the names that the rule gives them."""
         return {x.slot: key for key, x in self.state.items() if x.slot and x.stack == stack}
 
     @property
@@ -103,7 +117,7 @@ class Plan:
         parameters = [split(recipe, parameter) for parameter in parameters]
         rules = {found: found.follow(recipe, recipe.rule) for found in set(routes)}
         rows = zip(parameters, routes, select_pruned(recipe.prune, parameters), strict=True)
-        return cls(recipe, [Entry(p, r, rules[r], pruned, recipe.kahan) for p, r, pruned in rows])
+        return cls(recipe, [Entry.of(recipe, p, r, rules[r], pruned) for p, r, pruned in rows])
 
     @property
     def parameters(self) -> list[Parameter]:

@@ -8,7 +8,7 @@ from talweg.engine.depth import depths
 from talweg.engine.parameters import Parameter, unmatched, warn_unmatched
 from talweg.pruning import Prune, masks
 from talweg.recipe import Recipe
-from talweg.recipe.overrides import arguments_for
+from talweg.recipe.overrides import OWN_KEYS, arguments_for
 from talweg.rules.base import MatrixRule, Rule
 
 
@@ -72,7 +72,7 @@ def find_route(recipe: Recipe, parameter: Parameter) -> Route:
         group=0,
         override=override,
         companion=isinstance(rule, MatrixRule) and not suits,
-        tables=tuple(pattern for pattern, x in tables.items() if x.keys() - {"lr_scale", "split"}),
+        tables=tuple(pattern for pattern, x in tables.items() if x.keys() - OWN_KEYS.keys()),
         lr_scale=math.prod(_known(x.get("lr_scale", 1)) for x in tables.values()),
     )
 
@@ -95,9 +95,14 @@ def all_rules(recipe: Recipe) -> dict[Route, Rule]:
 
 def split(recipe: Recipe, parameter: Parameter) -> Parameter:
     """The parameter in the parts that the last matching table with a `split` asks for."""
-    tables = recipe.tables.items()
-    asked = [x["split"] for pattern, x in tables if "split" in x and parameter.matches(pattern)]
-    return parameter.in_parts(asked[-1]) if asked and parameter.role != "vector" else parameter
+    asked = table_setting(recipe, parameter, "split")
+    return parameter.in_parts(asked) if asked and parameter.role != "vector" else parameter
+
+
+def table_setting(recipe: Recipe, parameter: Parameter, key: str) -> Any:
+    """What the last matching table that has this key sets it to, or None."""
+    tables = reversed(recipe.tables.items())
+    return next((x[key] for pattern, x in tables if key in x and parameter.matches(pattern)), None)
 
 
 def select_pruned(prune: Prune | None, parameters: Sequence[Parameter]) -> list[bool]:

@@ -6,22 +6,30 @@ has its counters and those of `run_state`. Allocation, validation, memory and sh
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import dataclass, replace
+from typing import Literal, NamedTuple, Self
 
-from talweg.engine import weight_scale
+import numpy as np
+
+from talweg.engine import narrow, weight_scale
 from talweg.engine.counters import Counters
+from talweg.engine.narrow import Code
 from talweg.engine.parameters import Parameter
-from talweg.engine.routing import all_rules
+from talweg.engine.routing import all_rules, table_setting
 from talweg.layout import Shape, View
 from talweg.ops import Array, Ops, host, work_dtype
+from talweg.ops.strips import STRIP, scales_shape
 from talweg.recipe import Recipe
-from talweg.rules.base import Rule
+from talweg.rules.base import Rule, Slot
 
 FORMAT_VERSION = 2
 """Of saved state, in every framework. The keys, shapes and types below are part of it."""
 
-_BYTES = {"bool": 1, "bfloat16": 2, "float16": 2, "int32": 4, "float32": 4, "float64": 8}
+LEAST_NARROW = 4096
+"""A parameter with fewer weights keeps wide state, which costs little and is often sensitive."""
+
+_BYTES = {"bool": 1, "int8": 1, "uint8": 1, "bfloat16": 2, "float16": 2}
+_BYTES |= {"int32": 4, "float32": 4, "float64": 8}
 _UNLIKE_SIZES = (2, 3, 5, 7)
 
 
@@ -35,6 +43,7 @@ class ArraySpec:
             weight of one stack, in its shape. "other" for the rest, such as statistics.
         slot: The name by which the rule knows it, or None for the engine's own arrays.
         stack: Which of the parameter's stacks it belongs to.
+        code: How its values are kept, if it is narrow. Any scales are an array of their own.
     """
 
     shape: Shape
@@ -43,6 +52,7 @@ class ArraySpec:
     axes: Literal["param", "blocks", "other"] = "other"
     slot: str | None = None
     stack: int = 0
+    code: Code | None = None
 
     @property
     def nbytes(self) -> int:
@@ -60,8 +70,48 @@ class ArraySpec:
         return xp.astype(values, self.dtype) * 1  # the product is never the parameter's own memory
 
 
+class Storage(NamedTuple):
+    """How one parameter's state is kept: in `dtype`, apart from the slots that stay `wide`.
+
+    With `by_row`, no strip reaches from one row into the next, so a row can be updated alone.
+    """
+
+    dtype: str = "float32"
+    wide: tuple[str, ...] = ()
+    by_row: bool = False
+
+    @classmethod
+    def of(cls, recipe: Recipe, parameter: Parameter) -> Self:
+        dtype = table_setting(recipe, parameter, "state_dtype") or recipe.state_dtype
+        if dtype == "float32" or parameter.layout.size < LEAST_NARROW:
+            return cls()
+        whole_strips = len(parameter.shape) > 1 and not parameter.shape[-1] % STRIP
+        by_row = recipe.lazy and dtype == "int8" and (parameter.role == "embedding" or whole_strips)
+        return cls(dtype, recipe.wide_slots, by_row)
+
+    def code_for(self, name: str, slot: Slot) -> Code | None:
+        """For a slot that has a value for each weight."""
+        if self.dtype == "float32" or name in self.wide or slot.kind == "wide":
+            return None
+        if isinstance(slot.fill, str):
+            return None
+        return (
+            narrow.SCALED[slot.kind or "undeclared"] if self.dtype == "int8" else narrow.BFloat16()
+        )
+
+    def code_for_carry(self, weight_dtype: str) -> Code | None:
+        codes = {"int8": narrow.Remainder(weight_dtype), "bfloat16": narrow.BFloat16()}
+        return None if "carry" in self.wide else codes.get(self.dtype)
+
+
 def parameter_state(
-    parameter: Parameter, rule: Rule, view: View | None, *, pruned: bool, compensated: bool
+    parameter: Parameter,
+    rule: Rule,
+    view: View | None,
+    storage: Storage,
+    *,
+    pruned: bool,
+    compensated: bool,
 ) -> Mapping[str, ArraySpec]:
     """A parameter's arrays by key: its rule's slots, its pruning "mask" and its Kahan "carry".
 
@@ -72,17 +122,38 @@ def parameter_state(
     for stack, shape in enumerate(shapes):
         by_chance = _other_shaped(rule, len(shape))
         for name, slot in rule.slots(shape).items():
-            per_weight = slot.shape == shape and name not in by_chance
-            axes: Literal["param", "blocks"] = "blocks" if view else "param"
             key = name if len(shapes) == 1 else f"{name}_{stack}"
-            specs[key] = ArraySpec(
-                tuple(slot.shape), dtype, slot.fill, axes if per_weight else "other", name, stack
-            )
+            specs[key] = spec = ArraySpec(tuple(slot.shape), dtype, slot.fill, "other", name, stack)
+            if spec.shape == shape and name not in by_chance:
+                spec = replace(spec, axes="blocks" if view else "param")
+                code = storage.code_for(name, slot)
+                specs |= _encoded(key, spec, code, by_row=view is not None or storage.by_row)
     if pruned:
         specs["mask"] = ArraySpec(parameter.shape, "bool", True, "param")
     if compensated:
-        specs["carry"] = ArraySpec(parameter.shape, dtype, 0.0, "param")
+        carry = ArraySpec(parameter.shape, dtype, 0.0, "param")
+        specs |= _encoded("carry", carry, storage.code_for_carry(parameter.dtype), by_row=False)
     return specs
+
+
+def codes_of(specs: Mapping[str, ArraySpec]) -> narrow.Codes:
+    return {key: spec.code for key, spec in specs.items() if spec.code}
+
+
+def _encoded(key: str, spec: ArraySpec, code: Code | None, by_row: bool) -> dict[str, ArraySpec]:
+    """The arrays that hold an array's values under a code."""
+    if code is None:
+        return {key: spec}
+    codes, scales_key = replace(spec, dtype=code.dtype, code=code), code.scales_key(key)
+    if scales_key is None:
+        return {key: codes}
+    first = {key: 0, scales_key: 0.0}
+    if spec.fill:
+        one = np.full(1, spec.fill, "float32")
+        first = {k: x.item() for k, x in code.write(host, {scales_key: one}, key, one, 0.0).items()}
+    shape, slot = scales_shape(spec.shape, by_row), code.scales_key(str(spec.slot))
+    scales = ArraySpec(shape, "float32", first[scales_key], "other", slot, spec.stack)
+    return {key: replace(codes, fill=int(first[key])), scales_key: scales}
 
 
 def counter_specs(recipe: Recipe, real: str) -> Counters:

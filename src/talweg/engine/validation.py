@@ -3,9 +3,11 @@
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
 
+from talweg.engine import narrow
 from talweg.engine.plan import Entry
 from talweg.engine.state import FORMAT_VERSION, ArraySpec, run_state
 from talweg.layout import View
+from talweg.ops.strips import scales_shape
 from talweg.recipe import Recipe
 
 
@@ -43,7 +45,7 @@ def differences(
 
     The clauses follow the parameter's name, and the most telling comes first. The arrays need only
     a `shape`, and the `optional` keys may be absent. `specs` stands in for `entry.state` where a
-    driver keeps the arrays in other shapes.
+    driver keeps the arrays in other shapes. State of another `state_dtype` is no difference.
     """
     was, now, specs = described or {}, describe(entry), entry.state if specs is None else specs
     for key in ("shape", "rule", "order of axes", "blocks"):
@@ -51,12 +53,26 @@ def differences(
             resized = key == "blocks" and was["block_size"] != now["block_size"]
             cause = "block_size" if resized else key
             yield f"its {cause} was {_shown(was[cause])} and is now {_shown(now[cause])}"
-    yield from (f"it lacks {key!r}" for key in specs if key not in (*arrays, *optional))
-    for key, array in arrays.items():
+    lacking = (key for key in specs if key not in (*arrays, *optional))
+    yield from (f"it lacks {key!r}" for key in lacking if not narrow.is_scales(key))
+    for key in (key for key in arrays if not narrow.is_scales(key)):
         if key not in specs:
             yield f"it has {key!r}, for which there is no use"
-        elif (shape := tuple(getattr(array, "shape", ()))) != specs[key].shape:
+        elif (shape := tuple(getattr(arrays[key], "shape", ()))) != specs[key].shape:
             yield f"{key!r} has shape {shape}, not {specs[key].shape}"
+        else:
+            yield from scale_differences(arrays, key)
+
+
+def scale_differences(arrays: Mapping[str, Any], key: str) -> Iterator[str]:
+    """Why the array at `key` cannot be decoded, if it is one of 8-bit codes."""
+    if key == "carry" or not narrow.has_8_bits(arrays[key]):
+        return
+    found = [tuple(arrays[name].shape) for name in narrow.scales_of(key, arrays)]
+    if len(found) != 1:
+        yield f"{key!r} is in 8 bits, and lacks its scales"
+    elif found[0] not in [scales_shape(arrays[key].shape, by_row) for by_row in (False, True)]:
+        yield f"the scales of {key!r} have shape {found[0]}, which does not fit it"
 
 
 def check_entry(
@@ -70,6 +86,15 @@ def check_entry(
     """Raise ValueError for the first of the `differences`."""
     for difference in differences(entry, arrays, described, optional=optional, specs=specs):
         raise misfit(entry.name, difference)
+
+
+def check_rows_stand_alone(entry: Entry, whole_rows: bool = True) -> None:
+    """Raise ValueError if a lazy update of some rows would change the 8-bit state of others."""
+    if any(map(narrow.is_scales, entry.state)) and not (entry.storage.by_row and whole_rows):
+        raise ValueError(
+            f"lazy=True cannot serve {entry.name}, whose 8-bit state shares its scales among the "
+            'rows. Name it an "embedding" in roles, or give it another state_dtype in overrides'
+        )
 
 
 def check_run(recipe: Recipe, keys: Iterable[str]) -> None:

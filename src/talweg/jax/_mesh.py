@@ -2,6 +2,7 @@
 
 import functools
 import math
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,6 +11,7 @@ import jax.numpy as jnp
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
 from talweg.engine.batched import Refresh
+from talweg.engine.narrow import is_scales
 from talweg.engine.state import ArraySpec
 from talweg.jax._placement import sharded_as
 from talweg.jax._tree import PyTree
@@ -26,13 +28,16 @@ def mesh_of(tree: PyTree) -> AbstractMesh | None:
 
 
 def allocate(spec: ArraySpec, param: Array) -> Array:
-    """State with a value for each weight lies as they do. The rest is cut over the same devices."""
+    """State with a value for each weight lies as they do, and so do its scales where they can.
+
+    The rest is cut over the same devices.
+    """
     if spec.axes == "param":
         return _like(param, spec)
     sharding = _known_sharding(param)
-    return jnp.full(
-        spec.shape, spec.fill, spec.dtype, device=sharding and _spread(sharding, spec.shape)
-    )
+    if sharding and not (is_scales(spec.slot) and _divides(sharding, spec.shape, param.ndim)):
+        sharding = _spread(sharding, spec.shape)
+    return jnp.full(spec.shape, spec.fill, spec.dtype, device=sharding)
 
 
 def replicate(spec: ArraySpec, params: Sequence[Array]) -> Array:
@@ -118,6 +123,12 @@ def _known_sharding(x: Array) -> NamedSharding | None:
     return (
         x.sharding if isinstance(x, jax.Array) and isinstance(x.sharding, NamedSharding) else None
     )
+
+
+def _divides(sharding: NamedSharding, shape: Sequence[int], rank: int) -> bool:
+    """Whether the sharding of an array of this `rank` also cuts this shape evenly."""
+    cuts = (_size(sharding.mesh, jax.tree.leaves(axes)) for axes in sharding.spec)
+    return len(shape) == rank and not any(map(operator.mod, shape, cuts))
 
 
 def _spread(sharding: NamedSharding, shape: Sequence[int]) -> NamedSharding:

@@ -114,7 +114,7 @@ def search(plan: Plan, saved: Mapping[str, Routing]) -> dict[str, Choice] | None
             rule = route.follow(recipe, recipe.rule)
             for axes in _candidate_axes(parameter.layout, was, rule.view):
                 other = replace(parameter, role=role, layout=replace(parameter.layout, axes=axes))
-                yield Entry(other, route, rule, is_pruned(recipe.prune, other), now.kahan)
+                yield Entry.of(recipe, other, route, rule, is_pruned(recipe.prune, other))
 
     choices = {}
     for index, entry in enumerate(plan.entries):

@@ -12,6 +12,7 @@ import optax
 from talweg.engine import merging
 from talweg.engine.counters import Counters
 from talweg.engine.functional import OptimizerState
+from talweg.engine.narrow import has_8_bits, is_scales
 from talweg.engine.parameters import describe
 from talweg.engine.plan import Entry, Plan
 from talweg.engine.routing import all_rules
@@ -27,6 +28,8 @@ from talweg.ops import Array
 from talweg.recipe import Recipe
 from talweg.rules.base import MatrixRule
 
+_RECODING = "To change state_dtype, use talweg.jax.upgrade(state, tx.init(params), params=params)"
+
 
 class State(NamedTuple):
     """A mirrored tree is shaped like the parameters, with `optax.MaskedNode` for those it omits.
@@ -37,7 +40,7 @@ class State(NamedTuple):
         slots: By rule and slot, a mirrored tree for each slot that has a value for each weight.
         masks: A mirrored tree if the recipe prunes, else None.
         carries: A mirrored tree if the recipe has `kahan`, else None.
-        statistics: The other slots: by parameter, then by its `Treatment`, then by key.
+        statistics: The other slots and any scales: by parameter, its `Treatment`, and then key.
         run: The slots of the whole run.
         diagnostics: If they are on, each parameter's three figures by its name. Otherwise None.
     """
@@ -102,7 +105,11 @@ def build(plan: Plan, leaves: Leaves, state: OptimizerState) -> State:
         for entry, arrays in zip(plan.entries, rest, strict=True)
         if entry.view or arrays or (entry.pruned and by_axes)
     }
-    if leaves.is_placeholder and (by_axes or any(entry.view for entry in _probes(recipe))):
+    in_8_bits = "int8" in (
+        recipe.state_dtype,
+        *(x.get("state_dtype") for x in recipe.tables.values()),
+    )
+    if leaves.is_placeholder and (by_axes or in_8_bits or any(x.view for x in _probes(recipe))):
         # `map_params` needs this structure to be a prefix of the real one, and a leaf is.
         statistics = jnp.zeros(())
     version = {f"version {FORMAT_VERSION}": jnp.full_like(state.counters.step, FORMAT_VERSION)}
@@ -214,8 +221,12 @@ def _checked(recipe: Recipe, entry: Entry, found: Held) -> dict[str, Array]:
         described["block_size"] = view.block_size or (entry.view and entry.view.block_size)
     check_entry(entry, found.arrays, described, specs=specs)
     for key, x in found.arrays.items():
+        if is_scales(key) and (key not in specs or x.shape != specs[key].shape):
+            raise misfit(entry.name, f"it has {key!r} of another code. {_RECODING}")
         if x.dtype != specs[key].dtype:
-            raise misfit(entry.name, f"{key!r} is {x.dtype}, not {specs[key].dtype}")
+            recodable = has_8_bits(x) or x.dtype == "bfloat16" or specs[key].code
+            advice = f". {_RECODING}" if recodable else ""
+            raise misfit(entry.name, f"{key!r} is {x.dtype}, not {specs[key].dtype}{advice}")
     if entry.pruned and found.treatment and (was := found.treatment.pruned_as):
         now = Treatment.of(recipe, entry).pruned_as
         if now not in ("", was):

@@ -84,7 +84,7 @@ def advance(
     """The deltas, in float32 or wider, and the next state, from the average gradient."""
     axis_name = settings.axis_name
     share = _mesh.divide if axis_name is None else functools.partial(_replicas.divide, axis_name)
-    options: dict[str, Any] = {"share": share, "narrow": False, "merged": True}
+    options: dict[str, Any] = {"share": share, "wide_deltas": True, "merged": True}
     if axis_name is None and not _mesh.mesh_of((params, grads)) and not xp.on_accelerator(None):
         options["least_batch"] = _LEAST_BATCH_ON_ONE_CPU
 

@@ -1,16 +1,20 @@
 """Opens state that an earlier release saved."""
 
+from collections import defaultdict
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import jax
 import numpy as np
 
-from talweg.engine import format1, merging
+from talweg._warnings import warn
+from talweg.engine import format1, merging, narrow
 from talweg.engine.counters import Counters
+from talweg.engine.narrow import has_8_bits, is_scales
 from talweg.engine.parameters import Hints
 from talweg.engine.state import ArraySpec
-from talweg.engine.validation import check_version
+from talweg.engine.validation import check_version, misfit, scale_differences
 from talweg.jax import _format1_routing, _rerouting
 from talweg.jax._names import in_order, is_masked, name_of
 from talweg.jax._rerouting import Routing
@@ -18,16 +22,21 @@ from talweg.jax._state import Held, State, held, map_arrays, mirror_of
 from talweg.jax._treatment import Treatment
 from talweg.jax._tree import PyTree
 from talweg.layout import Shape
-from talweg.ops import Array, host
+from talweg.ops import Array, host, work_dtype
 
 
 def upgrade(
-    restored: PyTree, target: PyTree, *, layouts: Mapping[str, str] | None = None
+    restored: PyTree,
+    target: PyTree,
+    *,
+    layouts: Mapping[str, str] | None = None,
+    params: PyTree = None,
 ) -> PyTree:
-    """The state that an earlier talweg saved, in the form of `target`.
+    """The state of an earlier talweg or of another `state_dtype`, in the form of `target`.
 
-    Each parameter's count starts at the run's step. State that does not fit is a ValueError. If
-    the run was routed otherwise than `target`, it prints the `roles` and `layouts` that restore it.
+    From format 1, each parameter's count starts at the run's step. State that does not fit is a
+    ValueError. If the run was routed otherwise than `target`, it prints the `roles` and `layouts`
+    that restore it.
 
     Args:
         restored: A checkpoint restored without a target, or an unpickled state. It may be the state
@@ -36,7 +45,10 @@ def upgrade(
             state. The result has its structure and its shardings.
         layouts: Those that a run of format 1 was given. They are needed only where the error asks
             for them, because the saved shapes fit either way round.
+        params: The weights. A Kahan carry needs them to go to or from 8 bits. Without them it is
+            dropped with a warning, which moves no weight by more than half of its last digit.
     """
+    weights = {name_of(path): x for path, x in jax.tree.leaves_with_path(params)}
     given = None if layouts is None else dict(Hints.of(layouts, None).layouts)
 
     def fill(path: tuple[Any, ...], like: Any) -> Any:
@@ -44,14 +56,18 @@ def upgrade(
         if not isinstance(like, State):
             return _placed(saved, like, where)
         if is_format1(saved):
-            return _from_format1(saved, like, given)
-        for key in _child(saved, "format") or ():
-            check_version(int(key.split()[-1]), "the optimiser's state")
-            _check_routing(saved, like)
-            kept = like._replace(diagnostics=None)  # they may have been off
-            kept = jax.tree.map_with_path(lambda rest, x: fill((*path, *rest), x), kept)
-            return kept._replace(diagnostics=like.diagnostics)
-        raise ValueError(f"the restored tree has no state of talweg's at {where}")
+            return _from_format1(saved, like, given, weights)
+        if not (versions := _child(saved, "format")):
+            raise ValueError(f"the restored tree has no state of talweg's at {where}")
+        check_version(int(next(iter(versions)).split()[-1]), "the optimiser's state")
+        _check_routing(saved, like)
+        recoded = _recoded(saved, like, weights)
+
+        def take(rest: tuple[Any, ...], x: Any) -> Any:
+            return _placed(recoded[rest], x, where) if rest in recoded else fill((*path, *rest), x)
+
+        kept = jax.tree.map_with_path(take, like._replace(diagnostics=None))  # they may be off
+        return kept._replace(diagnostics=like.diagnostics)
 
     return jax.tree.map_with_path(fill, target, is_leaf=lambda x: isinstance(x, State))
 
@@ -59,6 +75,51 @@ def upgrade(
 def is_format1(state: object) -> bool:
     version = _child(state, "format")
     return isinstance(version, Mapping) and "version 1" in version
+
+
+def _recoded(saved: Any, like: State, weights: Mapping[str, Array]) -> dict[Any, Array]:
+    """The arrays of each parameter whose state is narrow, or was, by their path in `like`."""
+    places = map_arrays(lambda name, key, *_: _Place(name, key), like)
+    paths: dict[str, dict[str, Any]] = defaultdict(dict)
+    for path, place in jax.tree.leaves_with_path(places):
+        if isinstance(place, _Place):
+            paths[place.name][place.key] = path
+    recoded, found, statistics = {}, held(like), _child(saved, "statistics") or {}
+    for name, own in paths.items():
+        arrays = {key: _follow(saved, path) for key, path in own.items() if not is_scales(key)}
+        for table in (statistics.get(name) or {}).values():
+            arrays |= {key: x for key, x in (table or {}).items() if is_scales(key)}
+        now = found[name].arrays
+        fits = all(np.shape(arrays[key]) == now[key].shape for key in own if not is_scales(key))
+        if fits and _widths(arrays) != _widths(now):
+            for difference in (x for key in arrays for x in scale_differences(arrays, key)):
+                raise misfit(name, difference)
+            arrays = {key: np.asarray(x) for key, x in arrays.items()}
+            new = _in_codes_of(now, arrays, weights.get(name))
+            recoded |= {own[key]: x for key, x in new.items()}
+    return recoded
+
+
+@dataclass(frozen=True)
+class _Place:
+    name: str
+    key: str
+
+
+def _widths(arrays: Mapping[str, Array]) -> set[str]:
+    """What tells the codes of a parameter's arrays from others that a conversion of type spoils."""
+    return {key for key, x in arrays.items() if has_8_bits(x) or is_scales(key)}
+
+
+def _in_codes_of(like: Mapping[str, Array], arrays: Any, weight: Array) -> Any:
+    if (
+        "carry" in like
+        and weight is None
+        and has_8_bits(arrays["carry"]) != has_8_bits(like["carry"])
+    ):
+        warn("without params=, the Kahan carries cannot change their width, and start at zero")
+        arrays = arrays | {"carry": np.zeros(like["carry"].shape, like["carry"].dtype)}
+    return narrow.recode(arrays, like, None if weight is None else np.asarray(weight))
 
 
 def _check_routing(saved: Any, like: State) -> None:
@@ -118,7 +179,9 @@ def _paths(state: State) -> dict[str, tuple[Any, ...]]:
     return {name_of(path): path for path, _ in pairs}
 
 
-def _from_format1(saved: Any, like: State, layouts: Mapping[str, str] | None) -> State:
+def _from_format1(
+    saved: Any, like: State, layouts: Mapping[str, str] | None, weights: Mapping[str, Array]
+) -> State:
     _check_format1_routing(saved, like, layouts)
     named = {key: _child(_child(saved, "tally"), key) for key in Counters._fields}
     names = {"format": "format {}", "slots": "{}", "masks": "{} mask", "carries": "{} carry"}
@@ -133,6 +196,7 @@ def _from_format1(saved: Any, like: State, layouts: Mapping[str, str] | None) ->
         owner.name: merging.merge(host, owner.state, owner.view, table)
         for owner, table in zip(owners, old.arrays, strict=True)
     }
+    arrays = {k: _in_codes_of(found[k].arrays, x, weights.get(k)) for k, x in arrays.items()}
     new = map_arrays(lambda name, key, _, x: _placed(arrays[name][key], x, name), like)
 
     def refill(field: str, values: list[Array]) -> PyTree:
@@ -151,8 +215,8 @@ def _owner(name: str, found: Held) -> format1.Owner:
     """Work back from a parameter's new arrays to the stacks that it had in format 1."""
     rule, view, twin, _ = treatment = found.routing.treatment
     stacks, specs = view.stacks if view else (), {}
-    for key, x in found.arrays.items():
-        dtype = str(x.dtype)
+    for key, x in ((key, x) for key, x in found.arrays.items() if not is_scales(key)):
+        dtype = "bool" if key == "mask" else work_dtype(str(x.dtype))
         if key in ("mask", "carry") or view is None:
             specs[key] = ArraySpec(x.shape, dtype, slot=None if key in ("mask", "carry") else key)
         elif key in found.mirrored:

@@ -17,7 +17,7 @@ from talweg.engine.validation import misfit
 from talweg.keras._matching import match
 from talweg.keras._parameters import Variable
 from talweg.keras._saving import Saved, checksum
-from talweg.keras._state import HEAD, flatten
+from talweg.keras._state import HEAD, flatten, recoded
 from talweg.recipe import Recipe
 
 
@@ -56,7 +56,9 @@ def locate(
     return [place for place in places if place is not None]
 
 
-def arrays_for(saved: Saved, plan: Plan, places: Sequence[int]) -> list[np.ndarray]:
+def arrays_for(
+    saved: Saved, plan: Plan, places: Sequence[int], params: Sequence[Variable]
+) -> list[np.ndarray]:
     """The values of the variables that follow the head. A ValueError if the state does not fit."""
     whole = _plan_as_saved(saved, plan.recipe)
     matched = dict(zip(places, plan.entries, strict=True))
@@ -78,7 +80,7 @@ def arrays_for(saved: Saved, plan: Plan, places: Sequence[int]) -> list[np.ndarr
             "trained here. The other variables keep theirs",
             stacklevel=2,
         )
-    return [*flatten(plan, own), *theirs]
+    return [*flatten(plan, recoded(plan, own, params)), *theirs]
 
 
 def resumed_plan(recipe: Recipe, parameters: Sequence[Parameter]) -> Plan:

@@ -10,7 +10,7 @@ from typing import Any
 import keras
 import numpy as np
 
-from talweg.engine import format1
+from talweg.engine import format1, narrow
 from talweg.engine.counters import Counters
 from talweg.engine.functional import OptimizerState, state_specs
 from talweg.engine.plan import Plan
@@ -61,8 +61,23 @@ def is_format1(arrays: Sequence[np.ndarray]) -> bool:
     return len(arrays) > HEAD and not arrays[HEAD].ndim
 
 
-def upgraded(plan: Plan, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
+def recoded(plan: Plan, state: OptimizerState, params: Sequence[Variable]) -> OptimizerState:
+    """Saved state, in the plan's `state_dtype`."""
+    arrays = []
+    for entry, table, param in zip(plan.entries, state.arrays, params, strict=True):
+        weight = keras.ops.convert_to_numpy(param) if entry.compensated else None
+        arrays.append(narrow.recode(table, entry.state, weight))
+    return state._replace(arrays=arrays)
+
+
+def upgraded(
+    plan: Plan, arrays: Sequence[np.ndarray], params: Sequence[Variable]
+) -> list[np.ndarray]:
     """The values of all the variables, from a list in the order of format 1."""
     keys = format1.keys(plan)
     state = format1.upgrade(plan, dict(zip(keys, arrays[HEAD:], strict=False)))
-    return [*arrays[:HEAD], *flatten(plan, state), *arrays[HEAD + len(keys) :]]
+    return [
+        *arrays[:HEAD],
+        *flatten(plan, recoded(plan, state, params)),
+        *arrays[HEAD + len(keys) :],
+    ]

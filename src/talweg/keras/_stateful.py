@@ -10,6 +10,7 @@ import numpy as np
 
 from talweg.engine import memory
 from talweg.engine.diagnostics import FIGURES, UNMEASURED
+from talweg.engine.narrow import has_8_bits
 from talweg.engine.parameters import Parameter
 from talweg.engine.plan import Plan
 from talweg.engine.state import ArraySpec, run_state
@@ -103,7 +104,7 @@ class StatefulOptimizer(keras.optimizers.Optimizer):
             places = _loading.locate(saved, parameters, params if pending.with_weights else None)
             resumed = self._new_run.routed_like(saved.described(places))
             plan = _loading.resumed_plan(self.recipe, resumed)
-            arrays = _loading.arrays_for(saved, plan, places)
+            arrays = _loading.arrays_for(saved, plan, places, params)
         except ValueError as reason:
             self._allocate(_loading.resumed_plan(self.recipe, parameters), params, variables)
             rate = keras.ops.convert_to_numpy(self._learning_rate)
@@ -208,7 +209,7 @@ class StatefulOptimizer(keras.optimizers.Optimizer):
         places = _loading.locate(saved, new_run.parameters, params if with_weights else None)
         plan = new_run.plan(new_run.routed_like(saved.described(places)))
         self._check_reroutable(plan)
-        arrays = _loading.arrays_for(saved, plan, places)
+        arrays = _loading.arrays_for(saved, plan, places, params)
         self._reroute(plan)
         self._restore(self._saved_variables(), [*saved.arrays[:HEAD], *arrays])
         new_run.warn_if_unlike(plan, len(places) < len(saved.parameters))
@@ -254,7 +255,7 @@ class StatefulOptimizer(keras.optimizers.Optimizer):
             self._restore(self.variables if everything else self._saved_variables(), arrays)
             return
         plan = self._format1_plan()
-        arrays = _state.upgraded(plan, arrays)
+        arrays = _state.upgraded(plan, arrays, self._built().params)
         self._check_reroutable(plan)
         self._reroute(plan)
         self._restore(self._saved_variables(), arrays)
@@ -267,6 +268,11 @@ class StatefulOptimizer(keras.optimizers.Optimizer):
             )
         for variable, array in zip(variables, arrays, strict=True):
             check_shape(variable, array.shape, "saved state")
+            if has_8_bits(variable) != has_8_bits(array):
+                raise ValueError(
+                    f"{variable.name} is {variable.dtype}, and its saved state {array.dtype}. To "
+                    "change state_dtype, go through model.save_weights and load_weights"
+                )
         for variable, array in zip(variables, arrays, strict=True):
             backend.restore(variable, array)
         if self._executor is not None:

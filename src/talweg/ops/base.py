@@ -7,6 +7,8 @@ from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 
+from talweg.ops.strips import BY_INDEX, STRIP, wrapped
+
 Array: TypeAlias = Any
 """An array of any framework, or a Python number standing in for one of shape ()."""
 
@@ -150,7 +152,50 @@ class Ops:
         """The Frobenius norm of each matrix."""
         return self.sqrt(self.sum(x * x, (-2, -1)))
 
+    # For narrow state. `ops.strips` says what a strip is.
+
+    def round_between(self, x: Array, low: int, high: int) -> Array:
+        """The nearest whole number from `low` to `high`."""
+        return self.minimum(self.maximum(self.lib.round(x), low), high)
+
+    def power_of_two(self, x: Array, least: float) -> Array:
+        """The largest one that is not above |x|, but at least `least`, and finite in float32."""
+        exponent = self.bitcast(self.astype(x, "float32"), "int32") & 0x7F800000
+        power = self.minimum(self.maximum(self.bitcast(exponent, "float32"), least), 2.0**127)
+        return self.astype(power, self.dtype(x))
+
+    def noise(self, seed: Array, like: Array) -> Array:
+        """From −½ to ½ for each element of `like`, by its index and the int32 `seed` alone."""
+        bits, stride, shape = seed, BY_INDEX, self.shape(like)
+        for after, length in enumerate(reversed(shape)):
+            steps = self.reshape(self.arange(length, like), (-1, *[1] * after))
+            bits = bits + steps * stride
+            stride = wrapped(stride * length) if after + 1 < len(shape) else 0
+        return self.astype(bits, self.dtype(like)) * 2.0**-32
+
+    def strip_max(self, x: Array, scales: Array) -> Array:
+        """The largest value in each strip, in the shape of `scales`. A negative one may give 0."""
+        *rows, count = self.shape(scales)
+        width = _row_width(x, scales)
+        x = self.reshape(x, (*rows, width))
+        if count > 1 and width % STRIP:
+            x = self.concat([x, self.full((*rows, -width % STRIP), 0.0, self.dtype(x), x)], -1)
+        x = self.reshape(x, (*rows, count, min(width, STRIP)))
+        return self.reshape(self.max(x, -1), (*rows, count))
+
+    def over_strips(self, scales: Array, like: Array) -> Array:
+        """For each element of `like`, the value that `scales` has for its strip."""
+        *rows, count = self.shape(scales)
+        width = _row_width(like, scales)
+        repeated = self.broadcast_to(scales[..., None], (*rows, count, min(width, STRIP)))
+        by_row = self.reshape(repeated, (*rows, count * min(width, STRIP)))
+        return self.reshape(by_row[..., :width], self.shape(like))
+
     # Rearranging
+
+    def shape(self, x: Array) -> tuple[Array, ...]:
+        """`x.shape`, with an array for a length that is known only when a graph runs."""
+        return tuple(x.shape)
 
     def reshape(self, x: Array, shape: Sequence[int]) -> Array:
         return self.lib.reshape(x, tuple(shape))
@@ -246,6 +291,12 @@ class Ops:
         while condition(carry):
             carry = body(carry)
         return carry
+
+
+def _row_width(x: Array, scales: Array) -> int:
+    """How many elements of `x` a row of scales is for. A first axis that they share may be None."""
+    shared = int(len(scales.shape) > 1 and x.shape[0] == scales.shape[0])
+    return math.prod(x.shape[shared:]) // math.prod(scales.shape[shared:-1])
 
 
 def _counter(x: Array) -> str:

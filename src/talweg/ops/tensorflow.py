@@ -114,6 +114,9 @@ class TensorFlowOps(Ops):
     def all(self, x: Array, axis: Axes = None) -> Array:
         return tf.reduce_all(x, axis, keepdims=axis is not None)
 
+    def shape(self, x: Array) -> tuple[Array, ...]:
+        return tuple(tf.shape(x)[i] if size is None else size for i, size in enumerate(x.shape))
+
     def argsort(self, x: Array) -> Array:
         return tf.argsort(x, axis=-1, stable=True)
 

@@ -21,7 +21,9 @@ Role: TypeAlias = Literal["hidden", "embedding", "head", "vector"]
 Table: TypeAlias = Mapping[str, Any]
 """Arguments of rules, and those of `OWN_KEYS`."""
 
-OWN_KEYS = {"lr_scale": NonNegative, "split": Size | tuple[Size, ...]}
+StateDtype: TypeAlias = Literal["float32", "bfloat16", "int8"]
+
+OWN_KEYS = {"lr_scale": NonNegative, "split": Size | tuple[Size, ...], "state_dtype": StateDtype}
 """The keys of a table that are no argument of a rule, with their annotations."""
 
 BY_ROLE = "role:"

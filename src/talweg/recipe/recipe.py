@@ -7,13 +7,23 @@ from dataclasses import KW_ONLY, dataclass
 from pathlib import Path
 from typing import Annotated, Any, Self
 
-from talweg._config import Config, Range, Size, WrongType, as_table, check_keys, convert, hints
+from talweg._config import (
+    Config,
+    Range,
+    Size,
+    WrongType,
+    as_table,
+    check_keys,
+    convert,
+    hints,
+    suggest,
+)
 from talweg.clipping import Clip
 from talweg.ops import Array, Ops
 from talweg.pruning import Prune
 from talweg.recipe import files
 from talweg.recipe.auto_rate import AutoRate
-from talweg.recipe.overrides import Table, checked
+from talweg.recipe.overrides import StateDtype, Table, checked, with_companions
 from talweg.recipe.presets import Preset
 from talweg.rules import SGD, Rule
 from talweg.schedules.base import Schedule, evaluate
@@ -34,16 +44,20 @@ class Recipe(Config):
         overrides: Other rules or settings for the parameters that match a shell-style pattern on
             names, in which "." and "/" are alike, or a role, as in "role:vector". The first rule
             that matches wins. Then each table that matches changes that rule's arguments, and may
-            set an `lr_scale`, or `split` a fused matrix into a number of parts or into given sizes.
+            set an `lr_scale` or a `state_dtype`, or `split` a fused matrix into a number of parts
+            or into given sizes.
         skip_nonfinite: Skip, and count, a step whose gradient norm is NaN or infinite. None means
             on if there is a `clip`, where the norm is measured anyway.
         kahan: Carry what rounding takes from the steps of bfloat16 and float16 weights into the
-            next step, at four bytes a weight.
+            next step. The remainder is kept as `state_dtype` says: four, two or one byte a weight.
         lazy: Under a sparse gradient, touch only the rows present. The other rows' state and
             weight decay stand still, so the result is not the dense one.
         layer_decay: The rate's factor for each layer below the last: with 0.9, the layer two below
             the head has 0.81 of the rate.
         auto_rate: Sets the rate from the initial weights, with the rule's `lr` as a factor on it.
+        state_dtype: How momenta and second moments are kept between steps. The arithmetic stays
+            in float32, and so does the state of a parameter with fewer than 4,096 weights.
+        wide_slots: The names of slots, such as "v", that stay in float32 all the same.
     """
 
     rule: Rule
@@ -57,6 +71,8 @@ class Recipe(Config):
     lazy: bool = False
     layer_decay: Annotated[float, Range(0, 1, "(]")] | None = None
     auto_rate: AutoRate | None = None
+    state_dtype: StateDtype = "float32"
+    wide_slots: tuple[str, ...] = ()
 
     def _check(self) -> None:
         object.__setattr__(self, "overrides", checked(self.rule, self.overrides or {}))
@@ -65,7 +81,13 @@ class Recipe(Config):
         lowest = min(self.schedule._samples()) if self.schedule else 0
         if lowest < 0:
             raise ValueError(f"Recipe: schedule must stay at least 0, but it reaches {lowest:g}")
-        for rule in (self.rule, *self.replacements.values()):
+        rules = with_companions([self.rule, *self.replacements.values()])
+        if self.wide_slots:
+            names = {name for rule in rules for name in rule.slots((2, 3, 5))} | {"carry"}
+            for name in sorted(set(self.wide_slots) - names):
+                choices = suggest(name, sorted(names))
+                raise ValueError(f"Recipe: wide_slots: no rule has a slot {name!r}; {choices}")
+        for rule in rules:
             if self.lazy and rule.run_slots():
                 raise ValueError(
                     f"Recipe: lazy=True cannot serve {type(rule).__name__}, which sums over all "

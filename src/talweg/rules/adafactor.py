@@ -67,9 +67,9 @@ class Adafactor(Rule):
         return View(shape, (*others, first, second), dims)
 
     def slots(self, shape: Shape) -> dict[str, Slot]:
-        slots = {} if is_zero(self.beta1) else {"m": Slot(shape)}
+        slots = {} if is_zero(self.beta1) else {"m": Slot(shape, kind="signed")}
         if len(shape) == 3:
-            return slots | {"v": Slot(shape)}
+            return slots | {"v": Slot(shape, kind="nonnegative")}
         return slots | {
             "rows": Slot((*shape[:-1], 1)),
             "columns": Slot((*shape[:-2], 1, shape[-1])),

@@ -30,7 +30,7 @@ class Adam(Rule):
     decoupled: ClassVar[bool] = False
 
     def slots(self, shape: Shape) -> dict[str, Slot]:
-        return {"m": Slot(shape), "v": Slot(shape)}
+        return {"m": Slot(shape, kind="signed"), "v": Slot(shape, kind="nonnegative")}
 
     def scalars(self, xp: Ops, step: Array) -> Scalars:
         c = self.at(xp, step)

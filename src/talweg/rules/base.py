@@ -1,10 +1,10 @@
 """What a rule is."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from types import SimpleNamespace
 from typing import ClassVar, Literal, Self, TypeAlias
 
-from talweg._config import Config, hints
+from talweg._config import Config, conform, hints
 from talweg.layout import Layout, Shape, View
 from talweg.ops import Array, Ops
 from talweg.schedules.base import Rate, evaluate
@@ -22,10 +22,19 @@ class Slot:
     """One array of state: its shape and first value. It is float32, or float64 like its weight.
 
     With `fill="param"` it starts as the parameter's value at its first update, in its shape.
+
+    A recipe's `state_dtype` narrows the slots that have a value for each weight, unless they are
+    such copies or their `kind` is "wide". Say "signed" of a momentum and "nonnegative" of a sum of
+    squares, and each gets the 8-bit code that suits it. Without a `kind`, a slot gets a code that
+    serves both a little less well.
     """
 
     shape: Shape
     fill: float | Literal["param"] = 0.0
+    kind: Literal["signed", "nonnegative", "wide"] | None = field(default=None, kw_only=True)
+
+    def __post_init__(self) -> None:
+        conform(self.kind, hints(Slot)["kind"], "Slot: kind")
 
 
 class Rule(Config, family="rule"):

@@ -59,7 +59,7 @@ class Muon(MatrixRule):
     def slots(self, shape: Shape) -> dict[str, Slot]:
         n, rows, columns = shape
         sizes = {"rows": Slot((n, rows, 1)), "columns": Slot((n, 1, columns))}
-        return {"m": Slot(shape)} | (sizes if self.balance else {})
+        return {"m": Slot(shape, kind="signed")} | (sizes if self.balance else {})
 
     def precision_for(self, dtype: str, accelerated: bool) -> str:
         automatic = self.precision == "auto" and accelerated and dtype == "float32"

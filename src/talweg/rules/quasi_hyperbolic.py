@@ -27,7 +27,7 @@ class QHM(Rule):
     decoupled: bool = False
 
     def slots(self, shape: Shape) -> dict[str, Slot]:
-        return {"m": Slot(shape)}
+        return {"m": Slot(shape, kind="signed")}
 
     def scalars(self, xp: Ops, step: Array) -> Scalars:
         c = self.at(xp, step)
@@ -116,7 +116,7 @@ class QHAdam(Rule):
     decoupled: bool = False
 
     def slots(self, shape: Shape) -> dict[str, Slot]:
-        return {"m": Slot(shape), "v": Slot(shape)}
+        return {"m": Slot(shape, kind="signed"), "v": Slot(shape, kind="nonnegative")}
 
     def scalars(self, xp: Ops, step: Array) -> Scalars:
         c = self.at(xp, step)

@@ -27,7 +27,7 @@ class SGD(Rule):
     rate_in_momentum: bool = False
 
     def slots(self, shape: Shape) -> dict[str, Slot]:
-        return {} if is_zero(self.momentum) else {"m": Slot(shape)}
+        return {} if is_zero(self.momentum) else {"m": Slot(shape, kind="signed")}
 
     def scalars(self, xp: Ops, step: Array) -> Scalars:
         c = self.at(xp, step)

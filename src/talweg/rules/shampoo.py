@@ -49,8 +49,10 @@ class Shampoo(Kronecker):
     def slots(self, shape: Shape) -> dict[str, Slot]:
         sides = self.sides(shape)
         slots = sides | {f"{side}_root": slot for side, slot in sides.items()}
-        slots |= {"m": Slot(shape), "ready": Slot((shape[0], 1, 1))}
-        return slots | ({"v": Slot(shape)} if self.graft in ("adam", "adagrad") else {})
+        slots |= {"m": Slot(shape, kind="signed"), "ready": Slot((shape[0], 1, 1))}
+        return slots | (
+            {"v": Slot(shape, kind="nonnegative")} if self.graft in ("adam", "adagrad") else {}
+        )
 
     def scalars(self, xp: Ops, step: Array) -> Scalars:
         c, t = self.at(xp, step), step + 1

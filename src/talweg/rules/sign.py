@@ -18,7 +18,7 @@ class _SignRule(Rule, abstract=True):
         raise NotImplementedError
 
     def slots(self, shape: Shape) -> dict[str, Slot]:
-        return {"m": Slot(shape)}
+        return {"m": Slot(shape, kind="signed")}
 
     def scalars(self, xp: Ops, step: Array) -> Scalars:
         c = self.at(xp, step)

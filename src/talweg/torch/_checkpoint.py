@@ -14,18 +14,22 @@ from torch import Tensor
 
 from talweg.engine import validation
 from talweg.engine.counters import Counters
+from talweg.engine.narrow import has_8_bits, is_scales, scales_of
 from talweg.engine.plan import Entry
 from talweg.engine.state import FORMAT_VERSION
 from talweg.recipe import Recipe, foreign
 from talweg.rules.base import Rule
 from talweg.schedules import Schedule
+from talweg.torch import _modes
+from talweg.torch._distributed import shards
 from talweg.torch._groups import SCHEDULES, STEP, Group, GroupRules
-from talweg.torch._step import tensors
+from talweg.torch._step import narrow, tensors
 from talweg.torch._step.executor import Executor
 from talweg.torch._step.state import ParameterState
 from talweg.torch._training import Training
 
 _VERSION, _RECORD = "format_version", "talweg"
+_CARRY_CODES = "carry_holds_codes"
 _UNSAVED = (SCHEDULES, STEP)
 _PLACES = ("params", "param_names", _RECORD, *_UNSAVED)
 
@@ -53,8 +57,10 @@ def complete(
         for index, table in _gather(executor):
             state[training.positions[index]] |= table
         known, routing = training.parameters, training.parameters.routing()
+        portable = _must_be_portable(executor)
         for at, entry in zip(training.positions, executor.plan.entries, strict=True):
-            own = {"keys": list(entry.state), "routing": routing[known.places[known.params[at]]]}
+            own = _pack(entry, state.get(at, {}), portable)
+            own["routing"] = routing[known.places[known.params[at]]]
             described[at] = validation.describe(entry) | own
     for group, rule in zip(state_dict["param_groups"], training.rules.rules, strict=True):
         record = {
@@ -69,6 +75,38 @@ def complete(
         for key in _UNSAVED:
             group.pop(key, None)
     return state_dict | {_VERSION: FORMAT_VERSION}
+
+
+def _must_be_portable(executor: Executor) -> bool:
+    """Whether 8-bit state must be saved as float32 would be.
+
+    A distributed checkpoint is read into the keys, shapes and types of the optimiser that loads
+    it. Those of codes and scales would tie it to one world size and one `state_dtype`.
+    """
+    specs = (spec for entry in executor.plan.entries for spec in entry.state.values())
+    return any(map(has_8_bits, specs)) and (
+        any(map(shards.is_sharded, executor.params))
+        or _modes.is_called_by("torch.distributed.checkpoint")
+    )
+
+
+def _pack(entry: Entry, table: ParameterState, portable: bool) -> dict[str, Any]:
+    """Put a table into its saved form, and give what the record says of that.
+
+    Codes in another order than the usual are decoded too, since a file may not keep strides.
+    Portable state goes to the CPU array by array, to spare the device.
+    """
+    record: dict[str, Any] = {}
+    for key in [key for key in entry.state if key in table and not is_scales(key)]:
+        if key == "carry" and has_8_bits(table[key]):
+            record[_CARRY_CODES] = True  # its values would depend on when the weights are loaded
+            table[key] = table[key].float() if portable else table[key]
+        elif (scales := scales_of(key, table)) and (portable or not table[key].is_contiguous()):
+            table[key] = narrow.decoded(entry, table, key)
+            table.pop(*scales)
+        if portable and not table[key].is_meta:
+            table[key] = table[key].cpu()
+    return record | {"keys": [key for key in entry.state if key in table or not is_scales(key)]}
 
 
 def compact(table: Any) -> Any:
@@ -99,6 +137,9 @@ def take_apart(state_dict: Mapping[str, Any], groups: Sequence[Group], rules: Gr
         for group, old, rule, record in zip(groups, saved, rules.rules, records, strict=True)
     ]
     described = [each for record in records for each in record["parameters"]]
+    for table, record in zip(tables, described, strict=True):
+        if record and record.get(_CARRY_CODES) and "carry" in table:
+            table["carry"] = table["carry"].to(torch.int8)
     counters, run = Counters(**records[0]["tally"]), records[0].get("run", {})
     return Saved(merged, tables, counters, run, records[0]["base_lr"], described)
 
@@ -124,7 +165,7 @@ def check(
 def place_others(table: ParameterState, entry: Entry, param: Tensor) -> None:
     """Tensors that others keep in the state follow their parameter, as in torch's optimisers."""
     for key in table.keys() - {"step", *entry.state}:
-        if isinstance(x := table[key], Tensor):
+        if isinstance(x := table[key], Tensor) and not is_scales(key):
             table[key] = x.to(param.device, param.dtype if x.is_floating_point() else x.dtype)
 
 
@@ -143,6 +184,9 @@ def _differences(
     if "step" not in table:
         yield "it lacks 'step'"
     ours = {*entry.state, *was.get("keys", table)} - {"step"}
+    for key in filter(is_scales, was.get("keys", ())):
+        if key not in table:
+            yield f"it lacks {key!r}, without which its 8-bit codes cannot be read"
     yield from validation.differences(entry, {k: x for k, x in table.items() if k in ours}, was)
 
 

@@ -1,6 +1,7 @@
 """The circumstances of a call: the modes that torch has been put in, and who is calling."""
 
 import inspect
+import traceback
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from typing import Any
@@ -24,6 +25,15 @@ def callers(depth: int) -> Iterator[tuple[str, str]]:
     for _ in range(depth):
         if (frame := frame and frame.f_back) is not None:
             yield frame.f_globals.get("__name__", "").partition(".")[0], frame.f_code.co_name
+
+
+def is_called_by(package: str) -> bool:
+    """Whether a module of this package is anywhere among the callers."""
+    names = (
+        frame.f_globals.get("__name__", "")
+        for frame, _ in traceback.walk_stack(inspect.currentframe())
+    )
+    return any(f"{name}.".startswith(f"{package}.") for name in names)
 
 
 def without_autocast(device_types: Iterable[str]) -> AbstractContextManager[Any]:

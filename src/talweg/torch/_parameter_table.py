@@ -136,7 +136,7 @@ class ParameterTable:
             is_pruned(recipe.prune, parameter),
         )
         parameter = split(recipe, _parameters.as_it_is_now(parameter, param))
-        return Entry(parameter, found, rules.rule(found), pruned, recipe.kahan)
+        return Entry.of(recipe, parameter, found, rules.rule(found), pruned)
 
     def _route(self) -> None:
         self._routed = list(self._completed)

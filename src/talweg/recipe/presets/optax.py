@@ -2,7 +2,7 @@
 
 import contextlib
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -18,19 +18,30 @@ _MASK = "give those parameters a rule without weight decay in the recipe's overr
 
 
 class _OptaxPreset(Preset, abstract=True):
+    """optax's argument for the type of state is about the momentum alone."""
+
+    momentum_dtype: ClassVar[str]
+    """The name of that argument."""
+
+    def parts(self) -> dict[str, Any]:
+        if self._momentum_dtype() != "bfloat16":
+            return super().parts()
+        wide = tuple(name for name in self.rule().slots((1, 1, 1)) if name != "m")
+        return super().parts() | {"state_dtype": "bfloat16", "wide_slots": wide}
+
     def _check(self) -> None:
         super()._check()
-        for key, dtype in vars(self).items():
-            if "dtype" in key and dtype is not None and not _is_wide(dtype):
-                raise self.refusal(key, "state is kept in float32, or float64 like its weight")
+        if self._momentum_dtype() not in (None, "bfloat16", "float32", "float64"):
+            raise self.refusal(self.momentum_dtype, "talweg keeps state in float32 or bfloat16")
 
-
-def _is_wide(dtype: Any) -> bool:
-    """`inject_hyperparams` takes a type for a schedule, and passes on an array of that type."""
-    with contextlib.suppress(TypeError, AttributeError):
-        named = isinstance(dtype, type | str | np.dtype)
-        return np.dtype(dtype if named else dtype.dtype).name in ("float32", "float64")
-    return False
+    def _momentum_dtype(self) -> str | None:
+        """`inject_hyperparams` takes a type for a schedule, and passes on an array of that type."""
+        dtype = getattr(self, self.momentum_dtype)
+        if dtype is None or (isinstance(dtype, str) and dtype.lower() == "bfloat16"):
+            return dtype and "bfloat16"  # NumPy knows that name only once JAX is imported
+        with contextlib.suppress(TypeError, AttributeError):
+            return np.dtype(dtype if isinstance(dtype, type | str | np.dtype) else dtype.dtype).name
+        return repr(dtype)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,6 +49,7 @@ class OptaxAdam(_OptaxPreset):
     """`optax.adam`."""
 
     name = "optax.adam"
+    momentum_dtype = "mu_dtype"
 
     learning_rate: Rate
     b1: Beta = 0.9
@@ -75,6 +87,7 @@ class OptaxSGD(_OptaxPreset):
     """`optax.sgd`."""
 
     name = "optax.sgd"
+    momentum_dtype = "accumulator_dtype"
 
     learning_rate: Rate
     momentum: Beta | None = None
@@ -92,6 +105,7 @@ class OptaxAdafactor(_OptaxPreset):
     """`optax.adafactor`."""
 
     name = "optax.adafactor"
+    momentum_dtype = "dtype_momentum"
 
     learning_rate: Rate | None = None
     min_dim_size_to_factor: Count = 128

@@ -2,10 +2,12 @@
 
 import functools
 from array import array
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator, Sequence
 
 import torch
 
+from talweg.ops.strips import BY_INDEX, STRIP
 from talweg.torch._kernels import native, threads
 from talweg.torch._kernels.kernel import (
     TILE_ELEMENTS,
@@ -13,11 +15,12 @@ from talweg.torch._kernels.kernel import (
     Grid,
     Kernel,
     Launcher,
-    Line,
+    Level,
     Write,
 )
-from talweg.torch._kernels.spelling import OPERATORS, indent
+from talweg.torch._kernels.spelling import FIRST_STRIP, OPERATORS, indent
 from talweg.torch._kernels.tables import address_word, number_word
+from talweg.torch._kernels.trace import LOGICAL
 
 NAME = "Numba"
 
@@ -34,6 +37,10 @@ SPELLING = OPERATORS | {
     "minimum": "select(({0} > {1}) | ({1} != {1}), {1}, {0})",
     "where": "select({0}, {1}, {2})",
     "round_to": "real(widen_{1}(narrow_{1}({0})))",
+    "round_between": "nearest(at_most(at_least({0}, real({1})), real({2})))",
+    "power_of_two": "real(at_most(at_least(exponent_alone({0}), float32({1})), float32(2.0**127)))",
+    "noise": "real(noise(seed{index}, i))",
+    "strip_max": "real(from_bits(largest{index}))",
 }
 _PLACE = {
     "scattered": "start + row * stride",
@@ -71,38 +78,34 @@ def source(kernel: Kernel) -> str:
     Its block has the next tile to claim, the number of tiles, their address, the table's, and those
     of the direct operands.
     """
-    levels: list[list[str]] = [[], [], [], []]
+    levels, code = kernel.levels(), _Code()
     for index, line in enumerate(kernel.lines):
-        levels[kernel.level(line)].append(f"v{index} = {_expression(kernel, line)}")
-    once, by_tile, by_row, by_element = levels
-    sums = {write.operand: write.how for write in kernel.writes if write.how != "store"}
-    for index, (kind, dtype) in enumerate(kernel.operands):
-        if kind == "scattered":
-            address = f"table[{address_word(kernel.scattered.index(index))}]"
-        else:
-            address = f"block[{4 + kernel.direct.index(index)}]"
-        place = _PLACE[sums.get(index, kind)]
-        level = once if kind == "uniform" else by_row if "row" in place else by_tile
-        level.insert(0, f"p{index} = pointer_{dtype}({address}, {place})")
-    after_row, after_tile = [], []
-    for write in kernel.writes:
-        by_element.append(_write(kernel, write))
-        name, total = f"sum{write.operand}", f"total{write.operand}"
-        if write.how in ("rows", "all"):
-            by_row.append(f"{name} = real(0)")
-            after_row.append(
-                f"{total} += {name}" if write.how == "all" else f"p{write.operand}[0] = {name}"
-            )
-        if write.how == "all":
-            by_tile.append(f"{total} = 0.0")
-            after_tile.append(f"p{write.operand}[0] = {total}")
-    row = [*by_row, "for i in range(width):", *indent(by_element), *after_row]
-    tile = [*_tile_fields(), *by_tile, "for row in range(height):", *indent(row), *after_tile]
+        if levels[index] < Level.STRIP:
+            code.before[levels[index]].append(_assignment(kernel, index))
+        if line.op == "noise":
+            seed = f"int64(numbers[{number_word(len(kernel.scattered), line.static[0])}])"
+            first = _PLACE["scattered" if kernel.flat else "stack"]
+            code.before[Level.ROW].append(f"seed{index} = {seed} + ({first}) * {BY_INDEX}")
+    _add_pointers(kernel, code)
+    _add_sums(kernel, code)
+    if kernel.has_strips:
+        along_row = _strip_by_strip(kernel, code)
+    else:
+        lines = [index for index, level in enumerate(levels) if level == Level.ELEMENT]
+        along_row = ["for i in range(width):", *indent(_statements(kernel, lines, kernel.writes))]
+    row = [*code.before[Level.ROW], *along_row, *code.after[Level.ROW]]
+    tile = [
+        *_tile_fields(),
+        *code.before[Level.TILE],
+        "for row in range(height):",
+        *indent(row),
+        *code.after[Level.TILE],
+    ]
     body = [
         "mode = flush_denormals()",
         "table, numbers = pointer_int64(block[3], 0), pointer_float64(block[3], 0)",
         "tensors, number_stride = table[0], table[1]",
-        *once,
+        *code.before[Level.LAUNCH],
         "tile = claim(block)",
         "while tile < block[1]:",
         *indent([*tile, "tile = claim(block)"]),
@@ -111,21 +114,128 @@ def source(kernel: Kernel) -> str:
     return "\n".join(lines) + "\n"
 
 
+class _Code:
+    """The statements that come before and after the loop of each level."""
+
+    def __init__(self) -> None:
+        self.before: dict[Level, list[str]] = defaultdict(list)
+        self.after: dict[Level, list[str]] = defaultdict(list)
+
+
+def _add_pointers(kernel: Kernel, code: _Code) -> None:
+    sums = {write.operand: write.how for write in kernel.writes if write.how != "store"}
+    for index, (kind, dtype, by_strip) in enumerate(kernel.operands):
+        if kind == "scattered":
+            address = f"table[{address_word(kernel.scattered.index(index))}]"
+        else:
+            address = f"block[{4 + kernel.direct.index(index)}]"
+        place = FIRST_STRIP[kind] if by_strip else _PLACE[sums.get(index, kind)]
+        level = Level.LAUNCH if kind == "uniform" else Level.ROW if "row" in place else Level.TILE
+        code.before[level].insert(0, f"p{index} = pointer_{dtype}({address}, {place})")
+
+
+def _add_sums(kernel: Kernel, code: _Code) -> None:
+    for how, operand, _ in kernel.writes:
+        name, total = f"sum{operand}", f"total{operand}"
+        if how in ("rows", "all"):
+            code.before[Level.ROW].append(f"{name} = real(0)")
+            end = f"{total} += {name}" if how == "all" else f"p{operand}[0] = {name}"
+            code.after[Level.ROW].append(end)
+        if how == "all":
+            code.before[Level.TILE].append(f"{total} = 0.0")
+            code.after[Level.TILE].append(f"p{operand}[0] = {total}")
+
+
+def _strip_by_strip(kernel: Kernel, code: _Code) -> list[str]:
+    """Two loops over each strip: one finds its largest values, and one does what needs them.
+
+    What the second takes from the first waits on the stack, and so stays in the nearest cache.
+    """
+    lines, levels, late = kernel.lines, kernel.levels(), set[int]()
+    for index, line in enumerate(lines):
+        if line.op == "strip_max" or late.intersection(line.args):
+            late.add(index)
+    maxima = {i: line.args[0] for i, line in enumerate(lines) if line.op == "strip_max"}
+    # These cost less to find again than to keep, and so do absolute values.
+    again = {i for i, line in enumerate(lines) if line.op == "noise"}
+    wanted = {arg for i in late - maxima.keys() for arg in lines[i].args} - late
+    again |= {i for i in wanted if lines[i].op == "abs"}
+    wanted |= {arg for i in again for arg in lines[i].args}
+    kept = sorted(i for i in wanted - again if levels[i] == Level.ELEMENT)
+    code.before[Level.LAUNCH] += [f"kept{i} = strip_of_{kernel.dtype}()" for i in kept]
+
+    def statements(level: Level, is_late: bool, more: Collection[int] = ()) -> list[str]:
+        chosen = {i for i, at in enumerate(levels) if at == level and (i in late) == is_late}
+        writes = [
+            write
+            for write in kernel.writes
+            if (write.line in late) == is_late
+            and kernel.operands[write.operand].by_strip == (level == Level.STRIP)
+        ]
+        return _statements(kernel, sorted({*chosen, *more}), writes)
+
+    first = statements(Level.ELEMENT, is_late=False)
+    first += [f"kept{i}[j] = v{i}" for i in kept]
+    first += [f"largest{i} = larger_bits(largest{i}, float32(v{x}))" for i, x in maxima.items()]
+    second = [f"v{i} = kept{i}[j]" + " != 0" * _is_logical(kernel, i) for i in kept]
+    second += statements(Level.ELEMENT, is_late=True, more=again & wanted)
+
+    def strip(length: str) -> list[str]:
+        loop = [f"for j in range({length}):", f"    i = strip * {STRIP} + j"]
+        return [
+            *statements(Level.STRIP, is_late=False),
+            *(f"largest{i} = int32(0)" for i in maxima),
+            *loop,
+            *indent(first),
+            *statements(Level.STRIP, is_late=True),
+            *([*loop, *indent(second)] if late else []),
+        ]
+
+    return [
+        f"for strip in range((width + {STRIP - 1}) // {STRIP}):",
+        f"    left = width - strip * {STRIP}",
+        *indent(strip(f"select(left < {STRIP}, left, {STRIP})")),
+    ]
+
+
+def _is_logical(kernel: Kernel, index: int) -> bool:
+    op, args, static = kernel.lines[index]
+    if op in ("load", "number"):
+        return kernel.operands[static[0]].dtype == "bool" if op == "load" else static[1]
+    return op in LOGICAL or (op == "where" and _is_logical(kernel, args[-1]))
+
+
 def _tile_fields() -> Iterator[str]:
     yield f"fields = pointer_int64(block[2], tile * {len(TILE_FIELDS)})"
     for index, name in enumerate(TILE_FIELDS):
         yield f"{name} = fields[{index}]"
 
 
-def _expression(kernel: Kernel, line: Line) -> str:
-    if line.op == "number":
-        index, logical = line.static
-        value = f"numbers[{number_word(len(kernel.scattered), index)}]"
-        return f"{value} != 0" if logical else f"real({value})"
-    if line.op != "load":
-        return SPELLING[line.op].format(*(f"v{arg}" for arg in line.args), *line.static)
-    dtype = kernel.operands[line.static[0]].dtype
-    value = f"p{line.static[0]}[{'i' if kernel.level(line) == 3 else 0}]"
+def _statements(kernel: Kernel, lines: Iterable[int], writes: Iterable[Write]) -> list[str]:
+    return [*(_assignment(kernel, i) for i in lines), *(_write(kernel, x) for x in writes)]
+
+
+def _assignment(kernel: Kernel, index: int) -> str:
+    op, args, static = kernel.lines[index]
+    if op == "number":
+        value = f"numbers[{number_word(len(kernel.scattered), static[0])}]"
+        value = f"{value} != 0" if static[1] else f"real({value})"
+    elif op == "load":
+        value = _load(kernel, static[0])
+    else:
+        value = SPELLING[op].format(*(f"v{arg}" for arg in args), *static, index=index)
+    return f"v{index} = {value}"
+
+
+def _element(kernel: Kernel, operand: int) -> str:
+    kind, _, by_strip = kernel.operands[operand]
+    return (
+        f"p{operand}[{'strip' if by_strip else 0 if kind in ('uniform', 'item', 'row') else 'i'}]"
+    )
+
+
+def _load(kernel: Kernel, operand: int) -> str:
+    value, dtype = _element(kernel, operand), kernel.operands[operand].dtype
     if dtype == "bool":
         return f"{value} != 0"
     value = f"widen_{dtype}({value})" if dtype in _HALVES else value
@@ -135,9 +245,8 @@ def _expression(kernel: Kernel, line: Line) -> str:
 def _write(kernel: Kernel, write: Write) -> str:
     value, dtype = f"v{write.line}", kernel.operands[write.operand].dtype
     if write.how == "store":
-        return f"p{write.operand}[i] = " + (
-            f"narrow_{dtype}({value})" if dtype in _HALVES else value
-        )
+        value = f"narrow_{dtype}({value})" if dtype in (*_HALVES, "int8", "uint8") else value
+        return f"{_element(kernel, write.operand)} = {value}"
     if write.how == "columns":
         return f"p{write.operand}[i] += {value}"
     return f"sum{write.operand} = add_in_any_order(sum{write.operand}, {value})"

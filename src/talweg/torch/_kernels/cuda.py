@@ -9,8 +9,9 @@ from typing import Any
 
 import torch
 
-from talweg.torch._kernels.kernel import TILE_FIELDS, Grid, Kernel, Launcher, Line, Write
-from talweg.torch._kernels.spelling import OPERATORS, indent
+from talweg.ops.strips import BY_INDEX, STRIP
+from talweg.torch._kernels.kernel import TILE_FIELDS, Grid, Kernel, Launcher, Level, Line, Write
+from talweg.torch._kernels.spelling import FIRST_STRIP, OPERATORS, indent
 from talweg.torch._kernels.tables import address_word, number_word
 from talweg.torch._kernels.trace import Unfusable
 
@@ -19,6 +20,7 @@ NAME = "Triton"
 # Rows and columns at a time: eight elements for each of a program's 128 threads. Sixteen spill.
 _FLAT_BLOCK, _MATRIX_BLOCK = (1, 1024), (16, 64)
 _LENGTHS = ("start", "stride", "width")  # the fields of a tile that decide its alignment
+_NARROW = ("float16", "bfloat16", "int8", "uint8")
 _SPELLING = OPERATORS | {
     "invert": "{0} == 0",
     "abs": "tl.abs({0})",
@@ -30,6 +32,9 @@ _SPELLING = OPERATORS | {
     "minimum": "tl.minimum({0}, {1}, tl.PropagateNan.ALL)",
     "where": "tl.where({0}, {1}, {2})",
     "round_to": "round_{1}({0}).to(real)",
+    "round_between": "tl.floor(tl.minimum(tl.maximum({0}, {1}), {2}) + 0.5)",
+    "power_of_two": "tl.minimum(tl.maximum(exponent_alone({0}), {1}), 2.0**127).to(real)",
+    "strip_max": "tl.max(tl.where(inside & ({0} > 0), {0}, 0), 1)[:, None]",
 }
 # The offset of each kind of operand, and which of its elements exist.
 _PLACE = {
@@ -58,6 +63,10 @@ def round_bfloat16(x):
     bits = x.to(tl.int32, bitcast=True)
     rounded = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16 << 16
     return tl.where(x == x, rounded.to(tl.float32, bitcast=True), x)
+
+@triton.jit
+def exponent_alone(x):
+    return (x.to(tl.float32).to(tl.int32, bitcast=True) & 0x7F800000).to(tl.float32, bitcast=True)
 """
 
 
@@ -68,13 +77,18 @@ def tile_height(columns: int) -> int:
 @functools.cache
 def build(kernel: Kernel, device: torch.device) -> Launcher:
     try:
-        function = define(kernel)
+        launch = functools.partial(_launch, define(kernel), warps(kernel))
         # A launch with no tile compiles now, while a failure can still take the eager path.
-        _launch(function, Grid.flat([1], device), 0, [0] * len(kernel.direct), tiles=0)
+        launch(Grid.flat([1], device), 0, [0] * len(kernel.direct), tiles=0)
     except Exception as error:
         reason = str(error).strip().rpartition("\n")[2]
         raise Unfusable(f"Triton cannot be used: {reason}") from error
-    return functools.partial(_launch, function)
+    return launch
+
+
+def warps(kernel: Kernel) -> int:
+    """Sixteen rows of whole strips take twice the threads, which leaves each eight elements."""
+    return 8 if kernel.has_strips and not kernel.flat else 4
 
 
 def define(kernel: Kernel) -> Any:
@@ -115,10 +129,11 @@ def _passed(kernel: Kernel) -> str:
 
 
 def _choose_sweep(kernel: Kernel) -> list[str]:
-    """A tile is aligned if every row of every operand is a whole number of 128-bit words."""
+    """A tile is aligned if every row of every operand is a whole number of wide accesses."""
     swept = _swept(kernel)
-    halves = any(kernel.operands[index].dtype in ("float16", "bfloat16") for index in swept)
-    run, (_, columns) = 8 if halves else 4, _block(kernel)
+    narrow = any(kernel.operands[index].dtype in _NARROW for index in swept)
+    run, (_, columns) = 8 if narrow else 4, _block(kernel)
+    fewer = max(columns // 2, STRIP * kernel.has_strips)  # more would cost registers
     addresses = " | ".join(_address(kernel, index) for index in swept) or "0"
     lengths = " | ".join(map(_field, _LENGTHS))
     return [
@@ -130,7 +145,7 @@ def _choose_sweep(kernel: Kernel) -> list[str]:
         f"    if (({addresses}) % 16 == 0) & (({lengths}) % {run} == 0):",
         f"        sweep({_passed(kernel)}, 16, {run}, {columns})",
         "    else:",
-        f"        sweep({_passed(kernel)}, 1, 1, {columns // 2})",  # more would cost registers
+        f"        sweep({_passed(kernel)}, 1, 1, {fewer})",
     ]
 
 
@@ -141,36 +156,51 @@ def _sweep(kernel: Kernel) -> list[str]:
     for name in TILE_FIELDS:
         before.append(f"{name} = {_field(name)}" + " // RUN * RUN" * (name in _LENGTHS))
     before += [f"row = tl.arange(0, {rows})[:, None]", "done = width * 0"]
-    for index, (_, dtype) in enumerate(kernel.operands):
+    for index, (_, dtype, _) in enumerate(kernel.operands):
         element = "int8" if dtype == "bool" else dtype
         before.append(f"p{index} = {_address(kernel, index)}.to(tl.pointer_type(tl.{element}))")
     before += [f"p{index} = tl.multiple_of(p{index}, BYTES)" for index in _swept(kernel)]
-    loop = ["column = done + tl.arange(0, COLUMNS)[None, :]", "done += COLUMNS"]
-    loop.append("inside = (row < height) & (column < width)")
-    for index, line in enumerate(kernel.lines):
-        (loop if kernel.level(line) == 3 else before).append(f"v{index} = {_value(kernel, line)}")
+    loop, shape = ["column = done + tl.arange(0, COLUMNS)[None, :]"], f"({rows}, COLUMNS)"
+    if kernel.has_strips:  # each line of the block is then one strip
+        within, strips = f"tl.arange(0, {STRIP})[None, :]", f"COLUMNS // {STRIP}"
+        loop = [
+            f"strip = done // {STRIP} + tl.arange(0, {strips})[:, None]",
+            f"column = strip * {STRIP} + {within}",
+        ]
+        shape = f"({rows} * {strips}, {STRIP})"
+    loop += ["done += COLUMNS", "inside = (row < height) & (column < width)"]
+    for index, (line, level) in enumerate(zip(kernel.lines, kernel.levels(), strict=True)):
+        (loop if level >= Level.STRIP else before).append(f"v{index} = {_value(kernel, line)}")
     after = []
     for write in kernel.writes:
         name = f"sum{write.operand}"
         if write.how in ("rows", "all"):
-            before.append(f"{name} = tl.zeros(({rows}, COLUMNS), real)")
+            before.append(f"{name} = tl.zeros({shape}, real)")
             loop.append(f"{name} += tl.where(inside, v{write.line}, 0)")
             total = f"tl.sum({name})" if write.how == "all" else f"tl.sum({name}, 1)[:, None]"
-            after.append(_store(write.operand, write.how, total))
+            after.append(_store(kernel, write.operand, total))
         else:
             loop.append(_write(kernel, write))
     return [*before, "while done < width:", *indent(loop), *after]
 
 
 def _block(kernel: Kernel) -> tuple[int, int]:
-    return _FLAT_BLOCK if kernel.flat else _MATRIX_BLOCK
+    if kernel.flat:
+        return _FLAT_BLOCK
+    return (_MATRIX_BLOCK[0], STRIP) if kernel.has_strips else _MATRIX_BLOCK
+
+
+def _place(kernel: Kernel, operand: int) -> tuple[str, str | None]:
+    kind, _, by_strip = kernel.operands[operand]
+    if by_strip:
+        return f"{FIRST_STRIP[kind]} + strip", f"(row < height) & (strip * {STRIP} < width)"
+    sums = (write.how for write in kernel.writes if write.operand == operand)
+    return _PLACE[next(sums) if kind == "sums" else kind]
 
 
 def _swept(kernel: Kernel) -> list[int]:
     """The operands that are read or written along a row."""
-    sums = {write.operand: write.how for write in kernel.writes if write.how != "store"}
-    places = (_PLACE[sums.get(index, kind)] for index, (kind, _) in enumerate(kernel.operands))
-    return [index for index, (offset, _) in enumerate(places) if "column" in offset]
+    return [i for i in range(len(kernel.operands)) if "column" in _place(kernel, i)[0]]
 
 
 def _field(name: str) -> str:
@@ -184,23 +214,30 @@ def _address(kernel: Kernel, operand: int) -> str:
 
 
 def _launch(
-    function: Any, grid: Grid, table: int, operands: Sequence[int], tiles: int | None = None
+    function: Any,
+    warps: int,
+    grid: Grid,
+    table: int,
+    operands: Sequence[int],
+    tiles: int | None = None,
 ) -> None:
     count = len(grid.tiles) if tiles is None else tiles
     device = grid.stack.device
     with torch.cuda.device(device) if device.type == "cuda" else nullcontext():
-        function[(len(grid.tiles),)](grid.on_device, count, table, *operands)
+        function[(len(grid.tiles),)](grid.on_device, count, table, *operands, num_warps=warps)
 
 
 def _value(kernel: Kernel, line: Line) -> str:
     if line.op == "number":
-        index, logical = line.static
-        word = number_word(len(kernel.scattered), index)
-        value = f"tl.load(table + {word}).to(tl.float64, bitcast=True)"
+        value, logical = _number(kernel, line.static[0]), line.static[1]
+    elif line.op == "noise":
+        seed = f"{_number(kernel, line.static[0])}.to(tl.int32)"
+        index, _ = _PLACE["scattered" if kernel.flat else "stack"]
+        return f"({seed} + ({index}).to(tl.int32) * {BY_INDEX}).to(real) * {2.0**-32}"
     elif line.op == "load":
-        kind, dtype = kernel.operands[line.static[0]]
-        (offset, mask), logical = _PLACE[kind], dtype == "bool"
+        offset, mask = _place(kernel, line.static[0])
         value = f"tl.load(p{line.static[0]} + {offset}, {mask})"
+        logical = kernel.operands[line.static[0]].dtype == "bool"
     elif line.op in _SPELLING:
         return _SPELLING[line.op].format(*(f"v{arg}" for arg in line.args), *line.static)
     else:
@@ -208,13 +245,20 @@ def _value(kernel: Kernel, line: Line) -> str:
     return f"{value} != 0" if logical else f"{value}.to(real)"
 
 
+def _number(kernel: Kernel, index: int) -> str:
+    word = number_word(len(kernel.scattered), index)
+    return f"tl.load(table + {word}).to(tl.float64, bitcast=True)"
+
+
 def _write(kernel: Kernel, write: Write) -> str:
-    value, (kind, dtype) = f"v{write.line}", kernel.operands[write.operand]
+    value = f"v{write.line}"
     if write.how == "columns":
-        return _store(write.operand, "columns", f"tl.sum(tl.where(inside, {value}, 0), 0)[None, :]")
-    return _store(write.operand, kind, f"round_bfloat16({value})" if dtype == "bfloat16" else value)
+        value = f"tl.sum(tl.where(inside, {value}, 0), 0)[None, :]"
+    elif kernel.operands[write.operand].dtype == "bfloat16":
+        value = f"round_bfloat16({value})"
+    return _store(kernel, write.operand, value)
 
 
-def _store(operand: int, place: str, value: str) -> str:
-    offset, mask = _PLACE[place]
+def _store(kernel: Kernel, operand: int, value: str) -> str:
+    offset, mask = _place(kernel, operand)
     return f"tl.store(p{operand} + {offset}, {value}, {mask})"

@@ -169,6 +169,9 @@ class _Writer:
         if node.shape is None:
             self.numbers.append(index)
             return Line("number", (), (len(self.numbers) - 1, node.logical))
+        if node.op == "noise":  # its seed is a whole number, which the working type would round
+            self.numbers.append(node.args[0])
+            return Line("noise", (), (len(self.numbers) - 1,))
         if self._is_computed(index):
             op = "round_to" if node.op == "astype" else node.op
             return Line(op, tuple(map(self.line, node.args)), node.static)

@@ -13,9 +13,10 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
+from talweg.ops.strips import BY_INDEX, STRIP
 from talweg.torch._kernels import blas
 
-_I16, _I32, _I64 = (ir.IntType(bits) for bits in (16, 32, 64))
+_I8, _I16, _I32, _I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
 _BLOCK = types.CPointer(types.int64)
 _FLUSH_TO_ZERO = 0x8040  # x86's control register: read and write denormals as zero
 _X86 = platform.machine().lower() in ("x86_64", "amd64")
@@ -45,6 +46,15 @@ def _pointer(element: Any, spelled: ir.Type) -> Any:
 @intrinsic
 def _select(_: Any, condition: Any, a: Any, b: Any) -> Any:
     return a(types.boolean, a, a), lambda context, builder, _, args: builder.select(*args)
+
+
+def _bound(symbol: str) -> Any:
+    """x if it compares so with the bound, else the bound: one instruction, and NaN is lost."""
+
+    def emit(context: Any, builder: Any, _: Any, args: Any) -> Any:
+        return builder.select(builder.fcmp_ordered(symbol, *args), *args)
+
+    return intrinsic(lambda _, x, bound: (x(x, x), emit))
 
 
 @intrinsic
@@ -100,6 +110,35 @@ def _narrow_float16(builder: Any, x: Any) -> Any:
     return builder.bitcast(builder.fptrunc(x, ir.HalfType()), _I16)
 
 
+def _narrow_to_byte(builder: Any, x: Any) -> Any:
+    """Of a whole number that fits, with or without a sign."""
+    return builder.trunc(builder.fptosi(x, _I32), _I8)
+
+
+def _exponent_alone(builder: Any, x: Any) -> Any:
+    bits = builder.and_(builder.bitcast(x, _I32), _I32(0x7F800000))
+    return builder.bitcast(bits, ir.FloatType())
+
+
+def _larger_bits(builder: Any, largest: Any, x: Any) -> Any:
+    """Positive floats have the order of their bits, whose maximum LLVM is free to vectorise."""
+    bits = builder.bitcast(x, _I32)
+    return builder.select(builder.icmp_signed(">", bits, largest), bits, largest)
+
+
+def _noise(builder: Any, first: Any, index: Any) -> Any:
+    """`Ops.noise`, given the bits for index 0."""
+    step = builder.mul(builder.trunc(index, _I32), _I32(BY_INDEX))
+    bits = builder.add(builder.trunc(first, _I32), step)
+    return builder.fmul(builder.sitofp(bits, ir.FloatType()), ir.FloatType()(2.0**-32))
+
+
+def _strip_of(element: Any, spelled: ir.Type) -> Any:
+    """Room on the stack for the values of one strip."""
+    room = lambda builder: cgutils.alloca_once(builder, spelled, STRIP)  # noqa: E731
+    return _fixed(types.CPointer(element)(), room)
+
+
 def _control(builder: Any, name: str, value: Any) -> Any:
     cell = cgutils.alloca_once_value(builder, value)
     if _X86:
@@ -121,6 +160,8 @@ def _flush_denormals(builder: Any) -> Any:
 
 
 _NAMES = {
+    "int32": types.int32,
+    "int64": types.int64,
     "float32": types.float32,
     "float64": types.float64,
     "absolute": _function("llvm.fabs"),
@@ -128,9 +169,14 @@ _NAMES = {
     "exp": _function("llvm.exp"),
     "log": _function("llvm.log"),
     "power": _function("llvm.pow", 2),
+    "nearest": _function("llvm.rint"),
+    "at_least": _bound(">"),
+    "at_most": _bound("<"),
     "select": _select,
     "add_in_any_order": _add_in_any_order,
-    "pointer_bool": _pointer(types.uint8, ir.IntType(8)),
+    "pointer_bool": _pointer(types.uint8, _I8),
+    "pointer_int8": _pointer(types.int8, _I8),
+    "pointer_uint8": _pointer(types.uint8, _I8),
     "pointer_int64": _pointer(types.int64, _I64),
     "pointer_float16": _pointer(types.uint16, _I16),
     "pointer_bfloat16": _pointer(types.uint16, _I16),
@@ -140,6 +186,14 @@ _NAMES = {
     "widen_bfloat16": _fixed(types.float32(types.uint16), _widen_bfloat16),
     "narrow_float16": _fixed(types.uint16(types.float32), _narrow_float16),
     "narrow_bfloat16": _fixed(types.uint16(types.float32), _narrow_bfloat16),
+    "narrow_int8": _fixed(types.int8(types.float32), _narrow_to_byte),
+    "narrow_uint8": _fixed(types.uint8(types.float32), _narrow_to_byte),
+    "exponent_alone": _fixed(types.float32(types.float32), _exponent_alone),
+    "larger_bits": _fixed(types.int32(types.int32, types.float32), _larger_bits),
+    "from_bits": _fixed(types.float32(types.int32), lambda b, x: b.bitcast(x, ir.FloatType())),
+    "noise": _fixed(types.float32(types.int64, types.int64), _noise),
+    "strip_of_float32": _strip_of(types.float32, ir.FloatType()),
+    "strip_of_float64": _strip_of(types.float64, ir.DoubleType()),
     "claim": _fixed(
         types.int64(_BLOCK), lambda builder, x: builder.atomic_rmw("add", x, _I64(1), "monotonic")
     ),

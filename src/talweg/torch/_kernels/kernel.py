@@ -7,6 +7,7 @@ given the tiles, a table of addresses and numbers, and the address of each opera
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from enum import IntEnum
 from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
@@ -30,15 +31,19 @@ class Operand(NamedTuple):
     A "scattered" operand is a list of tensors, each where its owner keeps it, and a "gathered" one
     is a copy of their blocks in one stack. The others are one contiguous tensor too, with a value
     for each element ("stack"), row, column or matrix ("item"), or one for all ("uniform"). "sums"
-    receives a reduction.
+    receives a reduction. One that is `by_strip` has a value for each strip, and not each element.
     """
 
     kind: Kind
     dtype: str
+    by_strip: bool = False
 
 
 class Line(NamedTuple):
-    """A pointwise operation on earlier lines, or the "load" of an operand, or a "number"."""
+    """A pointwise operation on earlier lines, the "load" of an operand, a "number" or "noise".
+
+    "strip_max" gives every element the largest value in its strip, or 0 if that is larger.
+    """
 
     op: str
     args: tuple[int, ...]
@@ -51,6 +56,16 @@ class Write(NamedTuple):
     how: How
     operand: int
     line: int
+
+
+class Level(IntEnum):
+    """What a value stays the same for."""
+
+    LAUNCH, TILE, ROW, STRIP, ELEMENT = range(5)
+
+
+_LEVELS = {"uniform": Level.LAUNCH, "item": Level.TILE, "row": Level.ROW}
+_LEVELS |= {"number": Level.TILE, "strip_max": Level.STRIP}
 
 
 class Kernel(NamedTuple):
@@ -71,11 +86,21 @@ class Kernel(NamedTuple):
         """The other operands, whose addresses a launch is given in this order."""
         return [i for i, operand in enumerate(self.operands) if operand.kind != "scattered"]
 
-    def level(self, line: Line) -> int:
-        """How often an input changes: 0 never, 1 by tile, 2 by row, 3 by element."""
-        if line.op != "load":
-            return 1 if line.op == "number" else 3
-        return {"uniform": 0, "item": 1, "row": 2}.get(self.operands[line.static[0]].kind, 3)
+    @property
+    def has_strips(self) -> bool:
+        return any(operand.by_strip for operand in self.operands)
+
+    def levels(self) -> list[Level]:
+        """How often each line changes."""
+        levels: list[Level] = []
+        for op, args, static in self.lines:
+            if op == "load":
+                kind, _, by_strip = self.operands[static[0]]
+                levels.append(Level.STRIP if by_strip else _LEVELS.get(kind, Level.ELEMENT))
+            else:
+                inherited = max((levels[arg] for arg in args), default=Level.ELEMENT)
+                levels.append(_LEVELS.get(op, inherited))
+        return levels
 
 
 class Stack(NamedTuple):

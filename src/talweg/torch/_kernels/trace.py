@@ -13,6 +13,7 @@ from talweg.ops.base import Axes
 LOGICAL = frozenset({"lt", "le", "gt", "ge", "eq", "ne", "and_", "or_", "invert"})
 POINTWISE = LOGICAL | {"add", "sub", "mul", "truediv", "neg", "abs", "pow", "sqrt", "exp", "log"}
 POINTWISE |= {"sign", "maximum", "minimum", "where", "round_to", "astype"}
+POINTWISE |= {"round_between", "power_of_two", "noise", "strip_max"}
 """The operations that a kernel can hold, by their names in `operator` or in the namespace."""
 
 
@@ -157,6 +158,22 @@ class Trace(Ops):
 
     def round_to(self, x: Array, dtype: str) -> Array:
         return self.pointwise("round_to", x, static=(dtype,))
+
+    def round_between(self, x: Array, low: int, high: int) -> Array:
+        return self.pointwise("round_between", x, static=(low, high))
+
+    def power_of_two(self, x: Array, least: float) -> Array:
+        return self.pointwise("power_of_two", x, static=(least,))
+
+    def noise(self, seed: Array, like: Array) -> Array:
+        return self._add(Node("noise", (self.index(seed),), (), self.nodes[like.index].shape))
+
+    def strip_max(self, x: Array, scales: Array) -> Array:
+        """Whatever has a value for each strip has the full shape here. A kernel keeps it apart."""
+        return self.pointwise("strip_max", x)
+
+    def over_strips(self, scales: Array, like: Array) -> Array:
+        return scales
 
     def sum(self, x: Array, axis: Axes = None) -> Array:
         if axis is None:

@@ -9,6 +9,7 @@ import torch
 
 from talweg.engine.buckets import Bucket, Member, make_buckets
 from talweg.engine.plan import Entry
+from talweg.ops.strips import STRIP
 from talweg.ops.torch import xp
 from talweg.torch._step import tensors
 from talweg.torch._step.blocks import Blocks, is_arranged
@@ -72,7 +73,8 @@ class Batcher:
     def _kind(self, index: int) -> Hashable:
         """A refresh takes its settings from one rule, so it keeps to one group."""
         entry = self._entries[index]
-        return self._structures[index], entry.dtype, entry.preconditioned and entry.route.unscaled
+        group = entry.preconditioned and entry.route.unscaled
+        return self._structures[index], entry.dtype, entry.storage, group
 
     def _sort(self, weights: Weights, state: InPlaceState, shared: Container[int]) -> Iterator[Job]:
         """Neighbours in a bucket share a job if they have gradients and are alike."""
@@ -129,6 +131,7 @@ class Batcher:
             "it is a tensor subclass": not tensors.is_plain(param),
             "it shares memory with another parameter": index in shared,
             "its strides leave gaps": not entry.view and not tensors.is_dense(param),
+            "under lazy=True, its 8-bit strips end with each row": _has_short_rows(entry, param),
         }
         return Likeness(
             self._structures[index],
@@ -137,4 +140,13 @@ class Batcher:
             param.device,
             next((reason for reason, holds in obstacles.items() if holds), None),
             gathered=bool(entry.view and not is_arranged(param, entry.view)),
+            codes=tuple(
+                {x.slot or key: x.code for key, x in entry.state.items() if x.code}.items()
+            ),
         )
+
+
+def _has_short_rows(entry: Entry, param: torch.Tensor) -> bool:
+    """Whether its strips are not those of one flat tensor, which an element-wise kernel walks."""
+    flat = param.is_contiguous() and not (param.ndim and param.shape[-1] % STRIP)
+    return entry.storage.by_row and not entry.view and not flat

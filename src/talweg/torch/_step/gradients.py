@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from talweg.engine.plan import Entry
+from talweg.engine.validation import check_rows_stand_alone
 from talweg.ops import work_dtype
 from talweg.ops.torch import xp
 from talweg.torch import _kernels
@@ -102,7 +103,9 @@ class Gradients:
                 f"lazy=True cannot serve {entry.name}: {type(entry.rule).__name__} mixes the rows "
                 "of a matrix. Give it an element-wise rule in overrides, or turn lazy off"
             )
-        return grad.to_sparse_coo().coalesce()
+        rows = grad.to_sparse_coo().coalesce()
+        check_rows_stand_alone(entry, whole_rows=rows.sparse_dim() == 1)
+        return rows
 
 
 class _Meter:

@@ -32,7 +32,8 @@ class Inputs(NamedTuple):
     """Everything that an update takes besides the arrays.
 
     If it `varies`, any number may be an array with one value for each member of the job.
-    With diagnostics on, the update adds its figures to the `measurements`.
+    With diagnostics on, the update adds its figures to the `measurements`. Narrow state is
+    rounded by the `seed`, which each member has for itself.
     """
 
     rule: Rule
@@ -40,6 +41,7 @@ class Inputs(NamedTuple):
     verdict: Verdict
     varies: bool = False
     measurements: Measurements | None = None
+    seed: Any = None
 
     def form(self) -> tuple[Any, ...]:
         """Two inputs of one rule with the same form are served by the same program."""
@@ -48,6 +50,8 @@ class Inputs(NamedTuple):
 
     def number(self, path: Any) -> Any:
         """The value of an input that `traced` made."""
+        if path == "seed":
+            return self.seed
         value = getattr(self[path[0]], path[1])
         return value[path[2]] if path[2:] else value
 
@@ -73,7 +77,7 @@ class Inputs(NamedTuple):
             {k: swap(x, part, k) for k, x in table.items()} for part, table in tables
         )
         parts = self.rule.with_settings(**rule), Scalars(**c), Verdict(**verdict)
-        return Inputs(*parts, self.varies)
+        return Inputs(*parts, self.varies, seed=trace.input("seed", None))
 
 
 class StepInputs:

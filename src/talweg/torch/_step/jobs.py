@@ -1,6 +1,7 @@
 """Jobs: parameters that take the same update, and are therefore updated together."""
 
 import itertools
+import math
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
@@ -10,17 +11,20 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from talweg.engine import narrow
 from talweg.engine.routing import Route
+from talweg.ops import strips
 from talweg.ops.torch import xp
 from talweg.rules.base import Preconditioner, State
 from talweg.torch import _kernels
-from talweg.torch._kernels.kernel import Grid, Operand, Stack
+from talweg.torch._kernels.kernel import Grid, Kind, Operand, Stack
 from talweg.torch._kernels.program import Prepared, Program, Report, Staged
 from talweg.torch._kernels.tables import LaunchTable, Words
 from talweg.torch._kernels.trace import Unfusable
 from talweg.torch._step import refresh
 from talweg.torch._step.blocks import Blocks, gather, scatter
 from talweg.torch._step.inputs import Inputs, StepInputs
+from talweg.torch._step.narrow import pieces
 from talweg.torch._step.tensors import TensorList, Weights
 from talweg.torch._step.update import compile_update, update
 
@@ -35,7 +39,7 @@ class Likeness(NamedTuple):
 
     `types` has the type of each of their weights, and `work` is that of the arithmetic. `obstacle`
     says why they are not fused, if they are not. Their blocks are `gathered` into a copy if the
-    kernels cannot reach them where they are.
+    kernels cannot reach them where they are. `codes` has those of the narrow slots and carry.
     """
 
     structure: Hashable
@@ -44,6 +48,7 @@ class Likeness(NamedTuple):
     device: torch.device
     obstacle: str | None
     gathered: bool
+    codes: tuple[tuple[str, narrow.Code], ...]
 
 
 class Task(NamedTuple):
@@ -79,6 +84,8 @@ class Job:
     def tasks(self, weights: Weights, step: StepInputs) -> Iterator[Task]:
         """One task, unless the members' numbers differ and only a kernel could take that."""
         inputs = step.of(self.indices, self._routes, self.like.device)
+        if inputs and self.codes:
+            inputs = inputs._replace(seed=self._seeds(step.counts))
         task = inputs and self._prepare(weights, inputs)
         if inputs and task and not (task.eager and inputs.varies):
             yield task
@@ -94,6 +101,24 @@ class Job:
     @cached_property
     def types(self) -> dict[str, str]:
         return dict(self.like.types)
+
+    @cached_property
+    def codes(self) -> narrow.Codes:
+        return dict(self.like.codes)
+
+    def _seeds(self, counts: list[int]) -> np.ndarray:
+        """One for each member, less what the kernel adds for the index of its first element."""
+        own = np.array([counts[index] for index in self.indices], np.int64)
+        seeds = narrow.seeds(own, np.array(self.indices, np.int64))
+        return strips.wrapped(seeds - self._first_indices * strips.BY_INDEX)
+
+    @cached_property
+    def _first_indices(self) -> Any:
+        """The index that a kernel gives each member's first element."""
+        return 0
+
+    def _operand(self, kind: Kind, key: str, x: Tensor) -> Operand:
+        return Operand(kind, xp.dtype(x), by_strip=narrow.is_scales(key))
 
     @cached_property
     def _routes(self) -> list[Route]:
@@ -123,7 +148,7 @@ class Job:
 
     def _update(self, inputs: Inputs, arrays: State) -> State:
         """In eager operations. No new value is an old array, which a write would change."""
-        new = update(xp, inputs, arrays, self.like.work, self.types["param"])
+        new = update(xp, inputs, arrays, self.like.work, self.types["param"], self.codes)
         aliases = {id(x) for x in arrays.values()}
         return {key: x.clone() if id(x) in aliases else x for key, x in new.items()}
 
@@ -162,9 +187,10 @@ class ElementwiseJob(Job):
         return {key: TensorList(x).addresses_of(range(len(x))) for key, x in self.slots.items()}
 
     def _compile(self, inputs: Inputs) -> Program:
-        types = self.types | {key: xp.dtype(x[0]) for key, x in self.slots.items()}
-        operands = {key: Operand("scattered", dtype) for key, dtype in types.items()}
-        return compile_update(inputs, operands, {}, None, self.like.work, self.like.device)
+        operands = {key: Operand("scattered", dtype) for key, dtype in self.types.items()}
+        operands |= {key: self._operand("scattered", key, x[0]) for key, x in self.slots.items()}
+        work, device = self.like.work, self.like.device
+        return compile_update(inputs, operands, {}, None, work, self.codes, device)
 
     def _part(self, members: slice) -> Self:
         slots = {key: x[members] for key, x in self.slots.items()}
@@ -172,8 +198,14 @@ class ElementwiseJob(Job):
 
     def _eager(self, weights: Weights, inputs: Inputs) -> Iterator[Staged]:
         arrays = {key: [weights[key][i] for i in self.indices] for key in self.types} | self.slots
-        for index, *row in zip(self.indices, *arrays.values(), strict=True):
-            yield self._eager_one(index, dict(zip(arrays, row, strict=True)), inputs)
+        for member, (index, *row) in enumerate(zip(self.indices, *arrays.values(), strict=True)):
+            own = dict(zip(arrays, row, strict=True))
+            if not self.codes:
+                yield self._eager_one(index, own, inputs)
+                continue
+            for start, piece in pieces(own, own[next(iter(self.codes))]):
+                seed = strips.wrapped(int(inputs.seed[member]) + start * strips.BY_INDEX)
+                yield self._eager_one(index, piece, inputs._replace(seed=seed))
 
     def _eager_one(self, index: int, arrays: State, inputs: Inputs) -> Staged:
         grad, seen = arrays["grad"], arrays
@@ -187,6 +219,7 @@ class ElementwiseJob(Job):
             write = {key: arrays[key].add_ if key == "param" else arrays[key].copy_ for key in new}
             return _staged(new, write)
         new["param"] = seen["param"].add_(new["param"])
+        new = {key: x.to(arrays[key].dtype) for key, x in new.items()}
         return _staged(new, {key: partial(arrays[key].index_put_, rows) for key in new})
 
 
@@ -202,6 +235,13 @@ class StackedJob(Job):
         first, lengths = self.members[0], [member.length for member in self.members]
         shape = (sum(lengths), *first.view.stacks[first.stack][1:])
         return Stack(shape, self.like.device, np.repeat(np.arange(len(lengths)), lengths))
+
+    @cached_property
+    def _first_indices(self) -> Any:
+        """A kernel counts through the job's whole stack, and a member may be the end of its own."""
+        places = np.cumsum([0, *(member.length for member in self.members[:-1])])
+        blocks = places - [member.start for member in self.members]
+        return strips.wrapped(blocks * math.prod(self._stack.shape[1:]))
 
     def _prepare(self, weights: Weights, inputs: Inputs) -> Task:
         program = self._program(inputs)
@@ -223,7 +263,7 @@ class StackedJob(Job):
             failures.append(failed)
             for key, x in slots.items():
                 before, write = self.slots[key][blocks].clone(), self.slots[key].__setitem__
-                x = inputs.verdict.keep(xp, xp.astype(x, self.like.work), before)
+                x = inputs.verdict.keep(xp, x.to(before.dtype), before)
                 new.append(Staged(partial(write, blocks, x), x.nbytes))
                 old.append(Staged(partial(write, blocks, before)))
         try:
@@ -240,7 +280,8 @@ class StackedJob(Job):
             stack = gather([self.members[i] for i in members], weights["grad"])
             return verdict.clip(xp, stack, self.like.work)
 
-        return refresh.refresh(rule, self.slots, gradients, c, self._stack, self.like.work)
+        work = self.like.work
+        return refresh.refresh(rule, self.slots, self.codes, gradients, c, self._stack, work)
 
     def _fused(
         self, program: Program, prepared: Prepared, weights: Weights, inputs: Inputs
@@ -255,7 +296,11 @@ class StackedJob(Job):
 
     def _eager(self, weights: Weights, inputs: Inputs) -> Staged:
         stacks = {key: gather(self.members, weights[key]) for key in self.types}
+        if self.codes:
+            inputs = inputs._replace(seed=self._stack.spread(inputs.seed, "int32"))
         new = self._update(inputs, stacks | self.slots)
+        if "carry" in new:
+            new["carry"] = new["carry"].to(stacks["carry"].dtype)
 
         def add(delta: Tensor) -> None:
             """Member by member, since two of them may share their memory."""
@@ -273,9 +318,14 @@ class StackedJob(Job):
     def _compile(self, inputs: Inputs) -> Program:
         kind: Any = "gathered" if self.like.gathered else "scattered"
         operands = {key: Operand(kind, dtype) for key, dtype in self.types.items()}
-        shapes = {key: tuple(x.shape) for key, x in self.slots.items()}
+        shapes = {}
+        for key, x in self.slots.items():
+            if key in self.codes or narrow.is_scales(key):  # only a kernel can read these
+                operands[key] = self._operand("gathered", key, x)
+            else:
+                shapes[key] = tuple(x.shape)
         shape, device = self._stack[:2]
-        return compile_update(inputs, operands, shapes, shape, self.like.work, device)
+        return compile_update(inputs, operands, shapes, shape, self.like.work, self.codes, device)
 
     @cached_property
     def _grid(self) -> Grid:

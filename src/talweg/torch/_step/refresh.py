@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from talweg.engine import phases
+from talweg.engine import narrow, phases
 from talweg.ops.torch import xp
 from talweg.rules.base import Preconditioner, Scalars, State
 from talweg.torch._kernels import threads
@@ -31,7 +31,13 @@ class Renewal(NamedTuple):
 
 
 def refresh(
-    rule: Preconditioner, state: State, gradients: Gradients, c: Scalars, stack: Stack, dtype: str
+    rule: Preconditioner,
+    state: State,
+    codes: narrow.Codes,
+    gradients: Gradients,
+    c: Scalars,
+    stack: Stack,
+    dtype: str,
 ) -> Iterator[Renewal]:
     """Blocks with the same flags are refreshed together, so that the rule may branch on them.
 
@@ -47,11 +53,12 @@ def refresh(
         places = np.flatnonzero(members[stack.owners])
         blocks = slice(None) if members.all() else upload(places, stack.device)
         alike = Scalars(**_taken(numbers | dict(zip(flags, row.tolist(), strict=True)), blocks))
-        some = _taken(state, blocks)
+        stored = _taken(state, blocks)
+        some = narrow.decode(xp, codes, stored, dtype)
         if type(rule).observe is not Preconditioner.observe:
             some |= phases.observe(xp, rule, gradients(np.flatnonzero(members)), some, alike)
         new, failed = _on_threads(rule, some, alike, math.prod(stack.shape[1:]))
-        yield Renewal(blocks, new, failed.sum())
+        yield Renewal(blocks, narrow.encode(xp, codes, stored, new), failed.sum())
 
 
 def _on_threads(

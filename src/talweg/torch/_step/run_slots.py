@@ -47,7 +47,7 @@ def advance_run(
             entry, (rule, c, verdict, *_) = plan.entries[index], inputs_of(index)
             grad = verdict.clip(xp, grad, entry.dtype)
             param = xp.astype(weights["param"][index], entry.dtype)
-            slots = {} if entry.view else state.arrays[index]
+            slots = {} if entry.view else state.slots(index)
             table = rule.summands(xp, grad, param, slots, c)
             share = ownership.shares[index] if ownership else 1
             yield {name: share * x.sum().to(device) for name, x in table.items()}

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Container, Mapping, Sequence
+from types import SimpleNamespace
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -9,12 +10,13 @@ import torch
 from torch import Tensor
 
 from talweg.engine.buckets import Bucket
+from talweg.engine.narrow import has_8_bits, is_scales, scales_of
 from talweg.engine.plan import Entry
-from talweg.engine.validation import check_entry
+from talweg.engine.validation import check_entry, misfit, scale_differences
 from talweg.ops.torch import xp
 from talweg.rules.base import State
 from talweg.torch._distributed import shards
-from talweg.torch._step import tensors
+from talweg.torch._step import narrow, tensors
 
 ParameterState: TypeAlias = dict[str, Any]
 """A parameter's state by key: its count as "step", the schema's arrays, and others' own keys."""
@@ -53,6 +55,10 @@ class InPlaceState:
         for index in range(len(entries)):
             # Each has a storage of its own, or a pickle would hold all the counts once for each.
             self._show(index, "step", torch.from_numpy(self.counts[index : index + 1].reshape(())))
+        for index, entry in enumerate(entries):
+            for key in entry.state:
+                if key == "carry" or index not in elsewhere:
+                    self._recode(index, key, unsharded=index in whole)
         self.stacks = {id(bucket): self._bucket(bucket) for bucket in buckets}
         """The slots of each bucket, by its id."""
         self.arrays: list[State] = [{} for _ in entries]
@@ -60,9 +66,10 @@ class InPlaceState:
         for index, entry in enumerate(entries):
             for key, spec in entry.state.items():
                 if key == "mask" or not (index in elsewhere or (entry.view and spec.slot)):
-                    unsharded = key == "carry" and index in whole
-                    self.arrays[index][key] = self._like_param(index, key, unsharded)
-            for key in {*entry.state, "mask", "carry"} - self.own[index].keys():
+                    like = self._like(index, key, unsharded=key == "carry" and index in whole)
+                    self.arrays[index][key] = self._lay_out(index, key, like)
+            ours = {*entry.state, "mask", "carry", *filter(is_scales, tables[index])}
+            for key in ours - self.own[index].keys():
                 tables[index].pop(key, None)
         del self._tables, self._borrowed
         self._watched = [shards.local(x, x) for own in self.own for x in own.values()]
@@ -82,6 +89,11 @@ class InPlaceState:
             for key, x in self.own[index].items():
                 if key in entry.state and entry.state[key].is_copy:
                     shards.local(x, x).copy_(entry.state[key].initial(xp, source, entry.view))
+
+    def slots(self, index: int) -> State:
+        """This rank's part of an element-wise entry's slots, as its rule sees them."""
+        entry, arrays = self._entries[index], self.arrays[index]
+        return {name: narrow.decoded(entry, arrays, name) for name in entry.slots[0]}
 
     def has_moved(self) -> bool:
         """Whether a tensor has shrunk, or been pointed at other memory as `.data =` does."""
@@ -129,10 +141,32 @@ class InPlaceState:
         pairs = zip(olds, blocks, strict=True)
         return base if all(tensors.same_memory(x, base[part]) for x, part in pairs) else None
 
-    def _like_param(self, index: int, key: str, unsharded: bool) -> Tensor:
+    def _recode(self, index: int, key: str, unsharded: bool) -> None:
+        """State may come in another width, or with strips that were cut for another layout."""
+        entry, table = self._entries[index], self._tables[index]
+        if is_scales(key) or key == "mask":
+            return
+        if self._old(index, key) is None:
+            for stale in scales_of(key, table):
+                table.pop(stale)
+        elif entry.state[key].code or has_8_bits(table[key]):
+            like = self._like(index, key, unsharded)
+            narrow.recode(entry, table, key, like, self._params[index])
+
+    def _like(self, index: int, key: str, unsharded: bool) -> Tensor:
+        """A tensor with the shape, the order of axes and the sharding that an array should have."""
+        entry, param = self._entries[index], self._params[index]
+        spec = entry.state[key]
+        if is_scales(key):
+            shape = narrow.local_scales_shape(entry, shards.local(param, param))
+            return torch.empty(shape, device="meta")
+        by_row = spec.slot and spec.code and entry.storage.by_row and not shards.is_sharded(param)
+        if spec.axes == "blocks" or by_row or (unsharded and shards.is_sharded(param)):
+            return torch.empty(spec.shape, device="meta")
+        return param
+
+    def _lay_out(self, index: int, key: str, like: Tensor) -> Tensor:
         param, old = self._params[index], self._old(index, key)
-        gathers = unsharded and shards.is_sharded(param)
-        like = torch.empty(param.shape, device="meta") if gathers else param
         dtype = getattr(torch, self._entries[index].state[key].dtype)
         wanted = torch.empty_like(shards.local(like, like), dtype=dtype, device="meta")
         values = None if old is None else shards.local(old, like)
@@ -163,18 +197,23 @@ class InPlaceState:
 
 def slots_in(entry: Entry, table: Mapping[str, Any]) -> dict[str, Any]:
     """What a table holds under the names of the entry's slots, with or without a stack's number."""
-    names = {spec.slot for spec in entry.state.values()}
+    names = {spec.slot for spec in entry.state.values() if not is_scales(spec.slot)}
     return {key: x for key, x in table.items() if re.sub(r"_\d+$", "", str(key)) in names}
 
 
 def check_table(entry: Entry, table: Mapping[str, Any]) -> None:
     """Arrays may come or go, as when momentum is turned on, but not change."""
-    found = slots_in(entry, table) | {key: table[key] for key in entry.state if key in table}
-    if found.keys() - entry.state.keys() and entry.state.keys() - found.keys():
-        raise ValueError(
-            f"{entry.name} has the state {sorted(found)}, and needs {sorted(entry.state)}"
-        )
-    check_entry(entry, {k: x for k, x in found.items() if k in entry.state}, optional=entry.state)
+    needed = {key for key in entry.state if not is_scales(key)}
+    found = slots_in(entry, table).keys() | (needed & table.keys())
+    if found - needed and needed - found:
+        raise ValueError(f"{entry.name} has the state {sorted(found)}, and needs {sorted(needed)}")
+    # The scales of sharded codes are this rank's own, so only the codes' shape is for the whole.
+    arrays = {key: x for key, x in table.items() if key in needed or is_scales(key)}
+    local = {key: shards.local(x, x) for key, x in arrays.items()}
+    shapes = {key: SimpleNamespace(shape=getattr(x, "shape", ())) for key, x in arrays.items()}
+    check_entry(entry, shapes, optional=entry.state)
+    for difference in (x for key in needed & found for x in scale_differences(local, key)):
+        raise misfit(entry.name, difference)
 
 
 def _fits(old: Tensor, wanted: Tensor, device: torch.device) -> bool:

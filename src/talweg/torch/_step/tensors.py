@@ -75,7 +75,13 @@ def is_dense(x: Tensor) -> bool:
     """Whether the elements fill one stretch of memory, in any order of the axes."""
     if x.is_contiguous():
         return True
-    return x.permute(sorted(range(x.ndim), key=x.stride, reverse=True)).is_contiguous()
+    return x.permute(storage_order(x)).is_contiguous()
+
+
+def storage_order(x: Tensor) -> list[int]:
+    """The axes, from the one that changes slowest in memory to the fastest."""
+    axes = list(range(x.ndim))
+    return axes if x.is_contiguous() else sorted(axes, key=x.stride, reverse=True)
 
 
 def same_order(a: Tensor, b: Tensor) -> bool:

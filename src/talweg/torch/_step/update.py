@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 import torch
 
-from talweg.engine import phases
+from talweg.engine import narrow, phases
 from talweg.layout import Shape
 from talweg.ops import Array, Ops
 from talweg.rules.base import State
@@ -19,15 +19,18 @@ WEIGHT_KEYS = ("grad", "param", "mask", "carry")
 """The arrays that have the parameter's own shape, whatever the rule's view."""
 
 
-def update(xp: Ops, inputs: Inputs, arrays: State, work: str, stored_as: str) -> State:
-    """The new value of each slot that changes, and under "param" what to add to the parameter."""
-    rule, c, verdict = inputs[:3]
+def update(
+    xp: Ops, inputs: Inputs, arrays: State, work: str, stored_as: str, codes: narrow.Codes
+) -> State:
+    """The new value of each array that changes, and under "param" what to add to the parameter."""
+    rule, c, verdict, seed = *inputs[:3], inputs.seed
     grad, param = verdict.clip(xp, arrays["grad"], work), xp.astype(arrays["param"], work)
-    state = {key: x for key, x in arrays.items() if key not in WEIGHT_KEYS}
+    stored = {key: x for key, x in arrays.items() if key not in WEIGHT_KEYS}
+    state = narrow.decode(xp, codes, stored, work)
     new = phases.observe(xp, rule, grad, state, c)
     delta, changed = rule.update(xp, grad, param, state | new, c)
-    delta, carry = phases.finish(xp, delta, param, stored_as, *map(arrays.get, ("mask", "carry")))
-    new |= changed if carry is None else changed | {"carry": carry}
+    delta, carry = phases.finish(xp, delta, arrays | {"param": param}, stored_as, codes, seed)
+    new = narrow.encode(xp, codes, stored, new | changed, seed) | carry
     kept = {key: verdict.keep(xp, x, arrays[key]) for key, x in new.items()}
     return kept | {"param": verdict.keep(xp, delta, 0.0)}
 
@@ -38,6 +41,7 @@ def compile_update(
     stacked: Mapping[str, Shape],
     shape: Shape | None,
     work: str,
+    codes: narrow.Codes,
     device: torch.device,
 ) -> Program:
     """`update` as a program, given the operands of the `weights` and the shapes of the rest.
@@ -50,7 +54,7 @@ def compile_update(
         key: trace.input(key, full, x.dtype == "bool") for key, x in weights.items()
     }
     arrays |= {key: trace.input(key, size) for key, size in stacked.items()}
-    new = update(trace, inputs.traced(trace), arrays, work, weights["param"].dtype)
+    new = update(trace, inputs.traced(trace), arrays, work, weights["param"].dtype, codes)
     delta = new["param"]
     new["param"] = arrays["param"] + delta
     measured = (arrays["grad"], delta, new["param"]) if inputs.measurements else ()

@@ -10,6 +10,7 @@ import tensorflow as tf
 from talweg.engine import functional
 from talweg.engine.counters import Counters
 from talweg.engine.plan import Plan
+from talweg.engine.validation import check_rows_stand_alone
 from talweg.keras import _executor
 from talweg.keras._backends.tensorflow import slices
 from talweg.keras._backends.tensorflow.context import local, native
@@ -176,3 +177,4 @@ def _check_lazy(plan: Plan, index: int) -> None:
             f"{type(entry.rule).__name__} cannot update a row by itself. Give it an element-wise "
             "rule in overrides"
         )
+    check_rows_stand_alone(entry)
