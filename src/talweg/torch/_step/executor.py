@@ -28,15 +28,21 @@ from talweg.torch._step.interrupts import Uninterrupted
 from talweg.torch._step.jobs import Task
 from talweg.torch._step.masks import Masks
 from talweg.torch._step.measurements import Measurements
+from talweg.torch._step.parts import Part, Progress, Subset
 from talweg.torch._step.run_slots import advance_run, with_weight_scale
 from talweg.torch._step.state import InPlaceState, ParameterState
 from talweg.torch._step.step_counter import Outcome, StepCounter
 from talweg.torch._step.tensors import TensorList, Weights
 from talweg.torch._step.workspace import Workspace, Writer
 
+_SUBSETS = 128  # how many keep their jobs: those of a few steps that differ
+
 
 class Executor:
     """Applies a plan to given tensors, in place. When they change, a new one takes over the state.
+
+    `step` takes all the gradients at once. Where nothing in a step depends on all of them, and no
+    other rank takes part, it may instead be taken in parts: `begin`, `update` for each, `finish`.
 
     Args:
         tables: Each parameter's state, which is completed here: see `InPlaceState`.
@@ -97,7 +103,9 @@ class Executor:
         self._signatures = tensors.Signatures(self._locals)
         self._gradients = Gradients(entries, self._locals, plan.recipe.lazy, compilation.fused)
         self._memory: object = None
-        self._shared: set[int] = set()
+        self._subsets: dict[tuple[int, ...], Subset] = {}
+        self.shared: set[int] = set()
+        """The entries whose memory reaches into another's."""
 
     def still_fits(self) -> bool:
         """Whether the parameters have their types, shapes and strides, and the state its place."""
@@ -125,30 +133,42 @@ class Executor:
             overflowed: A `GradScaler`'s verdict.
         """
         counter.check_whole()
-        weights = self._weights(self._gradients.take(self._local(grads)))
-        present, step, recipe = self._gradients.present, counter.settle().step, self.plan.recipe
-        if not present and not self.ownership:
+        gradients = self._gradients
+        weights = self._weights(gradients.take(self._local(grads)))
+        counter.settle()  # before more work is queued on the device
+        if not gradients.present and not self.ownership:
             return None
+        part = Part(weights, gradients.present, gradients.kinds, self._rounds)
         with _modes.without_autocast(self._device_types):
             norm, verdict = self._judge(weights["grad"], measure, clipped_norm, overflowed)
-            outcome = Outcome(norm, overflowed)
-            found = Measurements(self.plan.entries, self._locals[0]) if diagnose else None
             with Uninterrupted():
-                if verdict.ok is not False:
-                    self.state.copy_parameters()
-                    run = with_weight_scale(self.plan, self._locals, counter.run, self.ownership)
-                    inputs = self._inputs(rules, step, run, verdict, found)
-                    if self.plan.run_sharers:
-                        run = advance_run(self.plan, weights, self.state, inputs, self.ownership)
-                        inputs = self._inputs(rules, step, run, verdict, found)
-                    outcome = Outcome(*outcome[:2], *self._apply(weights, inputs, counter))
-                    counter.run = inputs.run
-                if found:
-                    found.complete(weights["grad"], self._locals, self.ownership)
-                counter.measurements = found
-                rate = float(recipe.rate(host, rules(MAIN), step))
-                rate *= weight_scale.factor(recipe, MAIN, counter.run)
-                counter.count(self.state.counts, present, rate, outcome)
+                progress = self._begin(rules, counter, diagnose, verdict, weights)
+                self._update(progress, part, more_to_come=progress.prunes)
+                self._finish(progress, norm, overflowed)
+        return norm
+
+    def begin(self, rules: Rules, counter: StepCounter, *, diagnose: bool) -> Progress:
+        """Begin a step in parts. No weight changes yet, so a step may also be left at this."""
+        counter.check_whole()
+        with _modes.without_autocast(self._device_types):
+            return self._begin(rules, counter, diagnose, Verdict(), self._weights(TensorList()))
+
+    def update(self, progress: Progress, grads: Mapping[int, Tensor], *, measure: bool) -> None:
+        """Apply the gradients of these entries, which have had none in this step."""
+        indices = tuple(sorted(grads))
+        with _modes.without_autocast(self._device_types), progress:
+            subset = self._subset(indices)
+            part = subset.take([grads[index] for index in indices], self._extras)
+            if measure:
+                squares, before = subset.sum_of_squares(part), progress.squares
+                progress.squares = squares if before is None else before + squares.to(before)
+            self._update(progress, part, more_to_come=True)
+
+    def finish(self, progress: Progress) -> Any:
+        """End a step in parts, and return the norm of the gradients that were measured."""
+        norm = None if progress.squares is None else xp.sqrt(progress.squares)
+        with _modes.without_autocast(self._device_types):
+            self._finish(progress, norm, None)
         return norm
 
     def paths(self, rules: Rules, counter: StepCounter) -> list[str]:
@@ -165,7 +185,7 @@ class Executor:
             for index, (_, is_sparse) in self._gradients.kinds.items():
                 if is_sparse:
                     weights["grad"][index] = self._locals[index].new_zeros(1).to_sparse()
-            for job in batcher.jobs(weights, self.state, object(), self._shared):
+            for job in batcher.jobs(weights, self.state, object(), self.shared):
                 for task in job.tasks(weights, inputs):
                     paths.update(dict.fromkeys(task.job.indices, task.path))
         for index, owner in self.owners.items():
@@ -199,10 +219,23 @@ class Executor:
             for entry, param in zip(self.plan.entries, params, strict=True):
                 if not tensors.is_allocated(param):
                     raise ValueError(f"the memory of {entry.name} has been freed")
-            if (shared := tensors.overlapping(params)) != self._shared:
-                self._shared = shared
+            if (shared := tensors.overlapping(params)) != self.shared:
+                self.shared = shared
             self._memory = memory
         return {"grad": grads, "param": params, **self._extras}
+
+    def _subset(self, indices: tuple[int, ...]) -> Subset:
+        """The one that these entries had before, unless many others have come since."""
+        subset = self._subsets.pop(indices, None)
+        if not (subset or self).still_fits():
+            raise RuntimeError("the parameters were converted, moved or freed during the step")
+        if subset is None:
+            ((_, batcher),) = self._rounds
+            subset = Subset(indices, self.plan, self._locals, batcher, self._compilation.fused)
+        self._subsets[indices] = subset
+        if len(self._subsets) > _SUBSETS:
+            del self._subsets[next(iter(self._subsets))]
+        return subset
 
     def _judge(
         self, grads: TensorList, measure: bool, norm: Any, overflowed: Tensor | None
@@ -228,58 +261,82 @@ class Executor:
             ok = ~overflowed.to(device) if ok is None else ok & ~overflowed.to(device)
         return norm, Verdict(factor, ok)
 
-    def _apply(self, weights: Weights, inputs: StepInputs, counter: StepCounter) -> tuple[Any, Any]:
-        """Update and prune. Gives the number of refreshes on all ranks, and of failed blocks."""
-        masks, writer, step, ok = (
-            self._masks,
-            Writer(self.workspace),
-            inputs.step,
-            inputs.verdict.ok,
-        )
-        if masks:
-            masks.prepare(step, self._locals)
-        prunes = masks is not None and masks.is_due(step)
-        failures: list[Tensor] = []
-        try:
-            for owned, batcher in self._rounds:
-                self._round(owned, batcher, weights, inputs, writer, failures, prunes)
-            present = self._gradients.present
-            changed = (
-                self.params
-                if len(present) == len(self.params)
-                else [self.params[i] for i in present]
-            )
-            torch.autograd.graph.increment_version(changed)
-            if masks and prunes and (ok is None or ok):
-                masks.renew(step, self._locals)
-            self.nonzero.count_shards()
-            return self._total(failures)
-        except Exception as error:
-            if not writer.has_written:
-                raise
-            counter.damage = f"step {step} was partly applied ({type(error).__name__}: {error})"
-            raise counter.refusal() from error
+    def _begin(
+        self, rules: Rules, counter: StepCounter, diagnose: bool, verdict: Verdict, weights: Weights
+    ) -> Progress:
+        """All that must be read from the weights before the first of them changes."""
+        step = counter.settle().step
+        progress = Progress(rules, counter, step, Writer(self.workspace))
+        found = Measurements(self.plan.entries, self._locals[0]) if diagnose else None
+        progress.measurements = found
+        if verdict.ok is False:
+            return progress
+        self.state.copy_parameters()
+        run = with_weight_scale(self.plan, self._locals, counter.run, self.ownership)
+        progress.inputs = self._inputs(rules, step, run, verdict, found)
+        if self.plan.run_sharers:
+            run = advance_run(self.plan, weights, self.state, progress.inputs, self.ownership)
+            progress.inputs = self._inputs(rules, step, run, verdict, found)
+        if self._masks:
+            self._masks.prepare(step, self._locals)
+            progress.prunes = self._masks.is_due(step)
+        return progress
+
+    def _update(self, progress: Progress, part: Part, more_to_come: bool) -> None:
+        present, params = part.present, self.params
+        progress.present += present
+        if inputs := progress.inputs:
+            with progress:
+                if self._masks:  # an owner writes to weights for which this rank has no gradient
+                    self._masks.enforce(self._locals, None if self.ownership else present)
+                for owned, batcher in part.rounds:
+                    self._round(owned, batcher, part, inputs, progress, more_to_come)
+                changed = params if len(present) == len(params) else [params[i] for i in present]
+                torch.autograd.graph.increment_version(changed)
+        if progress.measurements:
+            progress.measurements.add_gradients(present, part.weights["grad"], self.owners)
+
+    def _finish(self, progress: Progress, norm: Any, overflowed: Tensor | None) -> None:
+        """Prune and count."""
+        counter, step, recipe = progress.counter, progress.step, self.plan.recipe
+        refreshes = failed = 0
+        if inputs := progress.inputs:
+            with progress:
+                if masks := self._masks:
+                    masks.enforce(self._locals, None)
+                    if progress.prunes and (inputs.verdict.ok is None or inputs.verdict.ok):
+                        masks.renew(step, self._locals)
+                self.nonzero.count_shards()
+                refreshes, failed = self._total(progress.failures)
+            counter.run = inputs.run
+        if progress.measurements:
+            progress.measurements.complete(self._locals, self.ownership)
+        counter.measurements = progress.measurements
+        rate = float(recipe.rate(host, progress.rules(MAIN), step))
+        rate *= weight_scale.factor(recipe, MAIN, counter.run)
+        outcome = Outcome(norm, overflowed, refreshes, failed)
+        counter.count(self.state.counts, progress.present, rate, outcome)
 
     def _round(
         self,
         owned: list[int],
         batcher: Batcher,
-        weights: Weights,
+        part: Part,
         inputs: StepInputs,
-        writer: Writer,
-        failures: list[Tensor],
-        prunes: bool,
+        progress: Progress,
+        more_to_come: bool,
     ) -> None:
+        weights, writer = part.weights, progress.writer
         if self.ownership and owned:
             weights = self.ownership.assemble(weights, owned)
-        jobs = batcher.jobs(weights, self.state, self._gradients.kinds, self._shared)
+        jobs = batcher.jobs(weights, self.state, part.kinds, self.shared)
         tasks = [task for job in jobs for task in job.tasks(weights, inputs)]
         self._ready(tasks)
         for task in tasks:
-            for staged in task.run(failures):
+            for staged in task.run(progress.failures):
                 writer.add(staged)
                 del staged  # or it would stay in memory while the next is computed
-        writer.flush(more_to_come=prunes or bool(owned))
+        writer.flush(more_to_come=more_to_come or bool(owned))
         if self.ownership and owned:
             self.ownership.share(weights["param"], self._locals, owned)
 
@@ -303,6 +360,7 @@ class Executor:
                 )
 
     def _total(self, failures: list[Tensor]) -> tuple[Any, Any]:
+        """The number of refreshes on all ranks, and of failed blocks."""
         failed = sum(x.to(failures[0].device) for x in failures)
         if self.ownership and any(self.plan.entries[i].preconditioned for i in self.owners):
             refreshes, failed = self.ownership.total(len(failures), failed)

@@ -1,6 +1,6 @@
 """The pruning masks of an executor's parameters, whole or sharded."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 
 from torch import Tensor
@@ -30,27 +30,39 @@ class Masks:
         self._prune = plan.recipe.prune
         self._masks = {index: state.arrays[index]["mask"] for index in self._entries}
         self._checked: object = None
+        self._unenforced: set[int] = set()
 
     def is_due(self, step: int) -> bool:
         return bool(pruning.due(host, self._prune, step))
 
     def renew(self, step: int, params: Sequence[Tensor]) -> None:
         """Choose this rank's part of each mask, and zero the weights that it prunes."""
-        self._replace(partial(pruning.choose, xp, self._prune, step), params)
-        for index, mask in self._masks.items():
-            params[index].masked_fill_(~mask, 0)
+        self._choose_anew(step, params)
+        self.enforce(params, None)
+
+    def enforce(self, params: Sequence[Tensor], indices: Iterable[int] | None) -> None:
+        """Zero what new masks prune, in the entries at `indices` or else in all."""
+        due = self._unenforced
+        for index in list(due) if indices is None or not due else due.intersection(indices):
+            params[index].masked_fill_(~self._masks[index], 0)
+            due.remove(index)
 
     def prepare(self, step: int, params: Sequence[Tensor]) -> None:
         """Before an update, mask the zeros that the model came with, or mend masks that were wiped.
 
-        A mask that was zeroed with the rest of the state would prune all of its parameter.
+        A mask that was zeroed with the rest of the state would prune all of its parameter. The
+        weights stay as they are until `enforce`, since a backward pass may still need them.
         """
         if (step == 0 and pruning.inherits(self._prune)) or self._are_wiped(params):
             last = next((x for x in reversed(range(step)) if self.is_due(x)), None)
             if last is None:
                 self._replace(partial(pruning.inherit, xp, self._prune), params)
             else:
-                self.renew(last, params)
+                self._choose_anew(last, params)
+
+    def _choose_anew(self, step: int, params: Sequence[Tensor]) -> None:
+        self._replace(partial(pruning.choose, xp, self._prune, step), params)
+        self._unenforced = set(self._masks)
 
     def _are_wiped(self, params: Sequence[Tensor]) -> bool:
         if (marks := self._marks()) == self._checked:

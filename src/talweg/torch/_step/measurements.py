@@ -1,6 +1,6 @@
 """Collects the sums of squares behind a step's diagnostics, without waiting for the device."""
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 
 import numpy as np
 import torch
@@ -32,14 +32,19 @@ class Measurements:
     def add_update(self, index: int, delta: Tensor) -> None:
         self._squares[_UPDATE, index] += _sum_of_squares(delta).to(self._squares)
 
-    def complete(
-        self, grads: Sequence[Tensor | None], params: Sequence[Tensor], ownership: Ownership | None
+    def add_gradients(
+        self, indices: Sequence[int], grads: Sequence[Tensor], owned: Container[int]
     ) -> None:
-        """Measure what no kernel has, and add up the shards. Every rank must call this."""
-        owned = ownership.owners if ownership else {}
-        for index, (grad, param) in enumerate(zip(grads, params, strict=True)):
+        """After the update of these entries, measure the gradients that no kernel has."""
+        for index in indices:
             if index in owned or index not in self._fused:
-                self._squares[_GRAD, index] = 0 if grad is None else _sum_of_squares(grad)
+                self._squares[_GRAD, index] = _sum_of_squares(grads[index])
+
+    def complete(self, params: Sequence[Tensor], ownership: Ownership | None) -> None:
+        """Measure the weights that no kernel has, and add up the shards. Every rank must call."""
+        owned = ownership.owners if ownership else {}
+        for index, param in enumerate(params):
+            if index in owned or index not in self._fused:
                 self._squares[_WEIGHT, index] = _sum_of_squares(param)
         if ownership:
             shares = np.tile(ownership.shares, (3, 1))
