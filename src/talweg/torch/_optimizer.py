@@ -5,6 +5,7 @@ import operator
 import warnings
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Self
 
 import torch
@@ -30,6 +31,8 @@ from talweg.torch import (
 )
 from talweg.torch._distributed.collectives import find_ddp, world_size
 from talweg.torch._groups import GivenGroup
+from talweg.torch._in_backward import refusals, tied_heads
+from talweg.torch._in_backward.hooks import BackwardHooks
 from talweg.torch._step import tensors
 from talweg.torch._step.executor import Executor
 from talweg.torch._step.step_counter import StepCounter
@@ -50,12 +53,16 @@ class Optimizer(torch.optim.Optimizer):
         layouts: The meaning of each axis, by name pattern, where talweg does not find it.
         roles: Likewise, what a matrix is: "hidden", "embedding", "head" or "vector".
         diagnostics: Measure what `diagnostics()` gives, and name the culprit of a skipped step.
+        in_backward: Update the parameters during `backward()` and free their gradients, which saves
+            memory. `step()` does the rest. It rules out clipping, a `GradScaler` and other ranks.
         fused: False makes every parameter take the eager path.
         process_group: Ranks that hold the same parameters and get the same gradients. A matrix
             rule's work and state are divided among them. A DDP model brings its own.
     """
 
     _request: "Request | None"
+    _backward_hooks: BackwardHooks | None
+    _tied_heads: list[nn.Linear]
 
     def __init__(
         self,
@@ -66,6 +73,7 @@ class Optimizer(torch.optim.Optimizer):
         layouts: Mapping[str, str] | None = None,
         roles: Mapping[str, str] | None = None,
         diagnostics: bool = False,
+        in_backward: bool = False,
         fused: bool = True,
         process_group: Any = None,
     ) -> None:
@@ -73,7 +81,11 @@ class Optimizer(torch.optim.Optimizer):
         process_group = ddp.process_group if ddp and process_group is None else process_group
         self._start(Training(as_recipe(recipe), Hints.of(layouts, roles), fused, process_group))
         self._training.diagnose = convert(diagnostics, bool, "diagnostics")
+        if convert(in_backward, bool, "in_backward"):  # before any state is made or divided
+            refusals.check_recipe(self.recipe)
+            refusals.check_alone(process_group, ())
         if isinstance(params, nn.Module):
+            self._tied_heads = tied_heads.find(params)
             self._training.added = dict(_parameters.of_model(params))
             params = list(self._training.added) if groups is None else groups
         elif groups is not None:
@@ -84,16 +96,46 @@ class Optimizer(torch.optim.Optimizer):
         _warn_of_ungrouped(self._training.added, self.param_groups)
         self._executor_if_sure()
         self._training.stamp(self.param_groups)
+        self.in_backward = in_backward
 
     @property
     def recipe(self) -> Recipe:
         """The recipe as it was given. `param_groups` has the settings that are now in force."""
         return self._training.recipe
 
+    @property
+    def in_backward(self) -> bool:
+        """Whether `backward()` updates the parameters. It may be set between steps."""
+        return self._backward_hooks is not None
+
+    @in_backward.setter
+    def in_backward(self, wanted: bool) -> None:
+        if convert(wanted, bool, "in_backward") == self.in_backward:
+            return
+        if hooks := self._backward_hooks:
+            hooks.close("turning it off")
+            hooks.remove()
+            self._backward_hooks = None
+            return
+        refusals.check_recipe(self.recipe)
+        params = (param for group in self.param_groups for param in group["params"])
+        refusals.check_alone(self._training.process_group, params)
+        self._backward_hooks = BackwardHooks(self, self._tied_heads)
+
+    def accumulating(self) -> AbstractContextManager[None]:
+        """A context in which `backward()` only adds to the gradients, even with `in_backward`."""
+        return self._backward_hooks.accumulating() if self._backward_hooks else nullcontext()
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        if self._backward_hooks and not self._training.counter.damage:
+            self._close_step("zero_grad()")
+        super().zero_grad(set_to_none)
+
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Clip, guard, update and prune.
 
-        If it raises, nothing has changed, unless the error says "partly applied".
+        If it raises, nothing has changed, unless the error says "partly applied" or `in_backward`
+        is on.
         """
         # torch's wrapper costs a small model a tenth of its step, so it runs only where it matters.
         if not (torch.compiler.is_compiling() or _internals.is_watched(self)):
@@ -106,7 +148,9 @@ class Optimizer(torch.optim.Optimizer):
         _modes.refuse_graph_capture()
         loss = None if closure is None else torch.enable_grad()(closure)()
         with torch.set_grad_enabled(False):
-            if "found_inf" not in vars(self):
+            if self._backward_hooks:
+                self._finish_backward(self._backward_hooks)
+            elif "found_inf" not in vars(self):
                 self._apply_gradients(overflowed=None)
             else:
                 with _loss_scaling.unscaled(self) as overflowed:
@@ -136,9 +180,20 @@ class Optimizer(torch.optim.Optimizer):
         if request:
             request.norm = norm
 
+    def _finish_backward(self, hooks: BackwardHooks) -> None:
+        if "found_inf" in vars(self):
+            hooks.refuse(refusals.SCALER)
+        if self._request is None:
+            self._check_plain_step()
+        norm = hooks.finish()
+        if self._request:
+            self._request.norm = norm
+
     @property
     def _step_supports_amp_scaling(self) -> bool:
         """What `GradScaler` asks. A subclass's own `step` would see scaled gradients."""
+        if self._backward_hooks and refusals.is_scaler_asking():
+            self._backward_hooks.refuse(refusals.SCALER)
         allowed = vars(self).get("_takes_the_scale", type(self).step is Optimizer.step)
         return allowed and _loss_scaling.can_take_the_scale(self)
 
@@ -165,6 +220,7 @@ class Optimizer(torch.optim.Optimizer):
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         if not isinstance(param_group, dict):
             raise TypeError(f"a parameter group must be a dict, got {type(param_group).__name__}")
+        self._close_step("add_param_group()")
         training = self._training
         group = training.rules.admit(param_group, len(self.param_groups))
         ties: dict[Tensor, Parameter] = {}
@@ -187,10 +243,13 @@ class Optimizer(torch.optim.Optimizer):
             training.parameters, training.added = table, {}
             raise
         training.given.append(GivenGroup(param_group, group, vars(self.recipe.rule)))
+        if self._backward_hooks:
+            self._backward_hooks.follow_groups()
 
     def state_dict(self) -> dict[str, Any]:
         """The whole state. Where it is divided among ranks, all of them must call this."""
         self._training.counter.check_whole()
+        self._close_step("state_dict()")
         # Accelerate saves and loads the optimiser before it shards the model. Any other caller may
         # want a template to load into, which needs every array.
         prepared = "accelerate" in dict(_modes.callers(2))
@@ -233,6 +292,8 @@ class Optimizer(torch.optim.Optimizer):
         training.counter = StepCounter(self.recipe, saved.counters, saved.run)
         training.stamp(self.param_groups)
         training.release()
+        if self._backward_hooks:
+            self._backward_hooks.reset()
         positions = {key for group in state_dict["param_groups"] for key in group["params"]}
         others = {key: x for key, x in state_dict["state"].items() if key not in positions}
         borrowed = self._replace_state(saved.tables, others)
@@ -272,8 +333,9 @@ class Optimizer(torch.optim.Optimizer):
 
     def __getstate__(self) -> dict[str, Any]:
         self._training.counter.check_whole()
+        self._close_step("a copy or a pickle")
         self._training.read(self.param_groups, self.state)
-        record = _pickling.to_record(self._training)
+        record = _pickling.to_record(self._training, self.in_backward)
         state = defaultdict(dict, {key: _checkpoint.compact(x) for key, x in self.state.items()})
         return super().__getstate__() | {"state": state, "talweg": record}
 
@@ -287,6 +349,8 @@ class Optimizer(torch.optim.Optimizer):
             self._start(_pickling.from_record(record, process_group))
             self._training.read(self.param_groups, self.state)
             self._training.stamp(self.param_groups)
+            if record.get("in_backward"):  # its first backward pass checks the circumstances
+                self._backward_hooks = BackwardHooks(self, ())
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         """The copy stays in the process group, which cannot be copied."""
@@ -297,9 +361,14 @@ class Optimizer(torch.optim.Optimizer):
 
     def _start(self, training: Training) -> None:
         self._training, self._request = training, None
+        self._backward_hooks, self._tied_heads = None, []
         # torch keeps these hooks where only its own `load_state_dict` may read them.
         self._before_load: _Hooks = OrderedDict()
         self._after_load: _Hooks = OrderedDict()
+
+    def _close_step(self, caller: str) -> None:
+        if self._backward_hooks:
+            self._backward_hooks.close(caller)
 
     def _executor(self) -> Executor:
         return self._training.executor(self.param_groups, self.state)
@@ -333,8 +402,8 @@ class Optimizer(torch.optim.Optimizer):
 class Request:
     """A train step's note to `Optimizer.step`, which answers with the gradient's `norm`."""
 
-    def __init__(self, clipped_norm: Tensor | None) -> None:
-        self.clipped_norm = clipped_norm
+    def __init__(self) -> None:
+        self.clipped_norm: Tensor | None = None
         self.norm: Any = None
 
 

@@ -20,7 +20,7 @@ from talweg.torch._step.step_counter import StepCounter
 from talweg.torch._training import Training
 
 
-def to_record(training: Training) -> dict[str, Any]:
+def to_record(training: Training, in_backward: bool) -> dict[str, Any]:
     """All that `param_groups` and `state` do not hold. A process group is noted by its ranks."""
     group = training.process_group
     return {
@@ -29,6 +29,7 @@ def to_record(training: Training) -> dict[str, Any]:
         "hints": astuple(training.hints),
         "fused": training.compilation.fused,
         "diagnostics": training.diagnose,
+        "in_backward": in_backward,
         "base_lr": training.rules.base_lr,
         "counters": training.counter.settle()._asdict(),
         "run": training.counter.run,

@@ -74,15 +74,14 @@ class _TrainStep:
             count = torch.full((), examples, dtype=torch.float64, device=self._device)
             weight = examples * self._ranks.size / self._ranks.total(count)
         self._optimizer.zero_grad()
-        loss = self._backward(batch, examples, 1.0 if self._averages else weight)
-        clipped_norm = None
-        if self._ranks:
-            loss = self._ranks.total((loss * weight / self._ranks.size).to(loss.dtype))
-            if self._averages:
-                share = weight / self._ranks.size
-                clipped_norm = _average(self._params(), share, self._own_clip, self._ranks)
-        request = self._optimizer._request = Request(clipped_norm)
+        request = self._optimizer._request = Request()  # the step may begin in the backward pass
         try:
+            loss = self._backward(batch, examples, 1.0 if self._averages else weight)
+            if self._ranks:
+                loss = self._ranks.total((loss * weight / self._ranks.size).to(loss.dtype))
+            if self._ranks and self._averages:
+                share = weight / self._ranks.size
+                request.clipped_norm = _average(self._params(), share, self._own_clip, self._ranks)
             self._optimizer.step()
         finally:
             self._optimizer._request = None
@@ -95,7 +94,11 @@ class _TrainStep:
             raise ValueError(f"{examples} examples cannot make {self._parts} micro-batches")
         total: Any = 0
         for index, part in enumerate(_split(batch, examples, self._parts), 1):
-            with self._syncing(index == self._parts and not self._averages):
+            is_last = index == self._parts
+            with (
+                self._syncing(is_last and not self._averages),
+                nullcontext() if is_last else self._optimizer.accumulating(),
+            ):
                 loss = self._loss_fn(self._model, part)
                 if not isinstance(loss, Tensor) or loss.numel() != 1:
                     raise ValueError("loss_fn must return one number, the mean loss, as a tensor")

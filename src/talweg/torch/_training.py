@@ -135,6 +135,11 @@ class Training:
             self.stamp(groups)
         return executor
 
+    def include_thawed(self) -> None:
+        """Have the next executor take in thawed parameters, without waiting for their gradients."""
+        if any(param.requires_grad for param in self._frozen):
+            self._structures = None
+
     def release(self) -> None:
         """Let go of the state's tensors."""
         self._executor, self._seen = None, []

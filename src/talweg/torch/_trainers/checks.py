@@ -8,6 +8,7 @@ from talweg._config import check_keys
 from talweg.engine.routing import all_rules
 from talweg.recipe import Recipe
 from talweg.schedules import Schedule
+from talweg.torch._in_backward import refusals
 from talweg.torch._optimizer import Optimizer
 
 
@@ -21,6 +22,26 @@ def check_options(caller: str, options: Mapping[str, Any]) -> None:
     """Raise for a keyword that the optimiser would not take."""
     parameters = inspect.signature(Optimizer).parameters.values()
     check_keys(caller, options, [x.name for x in parameters if x.kind is x.KEYWORD_ONLY])
+
+
+def check_in_backward(
+    *, clip: tuple[str, float | None], accumulation: tuple[str, int], scaler: object
+) -> None:
+    """Raise for what a trainer would do between `backward()` and `step()`.
+
+    `clip` and `accumulation` are the names and the values of this trainer's settings.
+    """
+    if clip[1]:
+        raise refusals.refusal(
+            f"the Trainer's {clip[0]}={clip[1]}, which clips after the backward pass. Set it to 0"
+        )
+    if accumulation[1] > 1:
+        raise refusals.refusal(
+            f"the Trainer's {accumulation[0]}={accumulation[1]}: accumulation keeps all the "
+            "gradients in memory, so there would be nothing to save"
+        )
+    if scaler is not None:
+        raise refusals.refusal(refusals.SCALER)
 
 
 def flattening_refusal(caller: str, sharder: str, fsdp2: str) -> ValueError:

@@ -82,6 +82,12 @@ class RecipeMixin(_Trainer):
         warn_of_ignored(self.args, self._recipe)
         if self._recipe.clip:
             self.args.max_grad_norm = 0.0
+        if self._optimizer_options.get("in_backward"):
+            checks.check_in_backward(
+                clip=("max_grad_norm", self.args.max_grad_norm),
+                accumulation=("gradient_accumulation_steps", self.args.gradient_accumulation_steps),
+                scaler=self.accelerator.scaler,
+            )
         if self.optimizer is None:
             model = self.model if model is None else model
             self.talweg_optimizer = Optimizer(model, self._recipe, **self._optimizer_options)
@@ -130,6 +136,12 @@ class RecipeMixin(_Trainer):
             super()._save_optimizer_and_scheduler(output_dir)
         finally:
             del vars(optimizer)["state_dict"]
+
+    def _get_grad_norm(self, *args: Any, **kwargs: Any) -> Any:
+        """Under `in_backward` none is logged: the Trainer would measure only the last gradients."""
+        if self.talweg_optimizer and self.talweg_optimizer.in_backward:
+            return None
+        return super()._get_grad_norm(*args, **kwargs)
 
     def _saves_on_all_ranks(self) -> bool:
         """Whether divided state could be gathered for each checkpoint. It warns if not."""

@@ -43,6 +43,12 @@ def lightning_optimizer(module: nn.Module, recipe: Recipe | Rule, **options: Any
             f"the recipe clips at {recipe.clip.norm}, and the Trainer would clip before it with "
             f"gradient_clip_val={trainer.gradient_clip_val}; keep only one of them"
         )
+    if options.get("in_backward"):
+        checks.check_in_backward(
+            clip=("gradient_clip_val", trainer.gradient_clip_val),
+            accumulation=("accumulate_grad_batches", trainer.accumulate_grad_batches),
+            scaler=getattr(trainer.precision_plugin, "scaler", None),
+        )
     monitored = any("LearningRateMonitor" in _class_names(x) for x in trainer.callbacks)
     if monitored and checks.is_scheduled(recipe):
         warnings.warn(

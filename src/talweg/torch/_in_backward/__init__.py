@@ -1,0 +1,1 @@
+"""The step inside the backward pass, which frees gradients soon after they arrive."""
