@@ -11,6 +11,7 @@ NAMES = (
     "diagnostics",
     "matrix",
     "memory",
+    "in_backward",
     "roots",
     "pruning",
     "distributed",
