@@ -19,7 +19,7 @@ test: .venv/dev.installed
 	OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 MKL_NUM_THREADS=1 TF_NUM_INTRAOP_THREADS=1 \
 		$(BIN)/python -m pytest -n 2 $(ARGS)
 
-bench: .venv/dev.installed
+bench: .venv/bench.installed
 	$(BIN)/python -m benchmarks $(ARGS)
 
 soak: .venv/dev.installed

@@ -11,6 +11,7 @@ NAMES = (
     "diagnostics",
     "matrix",
     "memory",
+    "narrow",
     "in_backward",
     "roots",
     "pruning",

@@ -13,7 +13,7 @@ import talweg as tw
 from benchmarks.memory import resident
 from benchmarks.timing import interleave, show
 
-RECIPE = tw.Recipe(tw.AdamW(), kahan=True)
+RECIPE = tw.Recipe(tw.AdamW(), kahan=True, state_dtype="int8")
 MODELS = {"tied head": (12, True), "untied head": (8, False)}
 """The number of layers that makes about 100M weights, and whether the head is the embedding."""
 WIDTH, VOCABULARY, TOKENS = 768, 32_000, 16

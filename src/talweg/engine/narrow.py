@@ -43,8 +43,7 @@ class BFloat16(Code):
     dtype: ClassVar = "bfloat16"
 
     def write(self, xp: Ops, arrays: State, key: str, x: Array, noise: Array) -> State:
-        spacing = _spacing(xp, x, "bfloat16")
-        return {key: xp.round_between(x / spacing + noise, -256, 256) * spacing}
+        return {key: xp.round_to_bfloat16(x, noise)}
 
 
 @dataclass(frozen=True)
@@ -67,7 +66,8 @@ class Remainder(Code):
         return {key: xp.round_between(x / unit + noise, -127, 127)}
 
     def _unit(self, xp: Ops, weight: Array) -> Array:
-        return xp.maximum(_spacing(xp, weight, self.weight_dtype) * (1 / 240), _TINY)
+        digits, least = {"bfloat16": (7, 2.0**-100), "float16": (10, 2.0**-14)}[self.weight_dtype]
+        return xp.power_of_two(weight, least) * (2.0**-digits / 240)
 
 
 class _Scaled(Code):
@@ -231,9 +231,3 @@ def scales_of(key: str, arrays: Mapping[str, object]) -> dict[str, Code]:
     return {
         code.scales_key(key): code for code in SCALED.values() if code.scales_key(key) in arrays
     }
-
-
-def _spacing(xp: Ops, x: Array, dtype: str) -> Array:
-    """The distance from `x` to the next value of a 16-bit type."""
-    digits, least = {"bfloat16": (7, 2.0**-119), "float16": (10, 2.0**-14)}[dtype]
-    return xp.power_of_two(x, least) * 2.0**-digits

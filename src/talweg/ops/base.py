@@ -158,11 +158,15 @@ class Ops:
         """The nearest whole number from `low` to `high`."""
         return self.minimum(self.maximum(self.lib.round(x), low), high)
 
+    def round_to_bfloat16(self, x: Array, noise: Array) -> Array:
+        """`round_to`, after `noise` in units of the last digit has been added to the magnitude."""
+        bits = self.bitcast(self.astype(x, "float32"), "int32")
+        bits = bits + self.astype(noise * 65535 + 32767.5, "int32")
+        return self.astype(self.bitcast(bits & -65536, "float32"), self.dtype(x))
+
     def power_of_two(self, x: Array, least: float) -> Array:
-        """The largest one that is not above |x|, but at least `least`, and finite in float32."""
-        exponent = self.bitcast(self.astype(x, "float32"), "int32") & 0x7F800000
-        power = self.minimum(self.maximum(self.bitcast(exponent, "float32"), least), 2.0**127)
-        return self.astype(power, self.dtype(x))
+        """The largest one that is not above |x|, but at least `least`. `x` is float32."""
+        return self.maximum(self.bitcast(self.bitcast(x, "int32") & 0x7F800000, "float32"), least)
 
     def noise(self, seed: Array, like: Array) -> Array:
         """From −½ to ½ for each element of `like`, by its index and the int32 `seed` alone."""

@@ -25,6 +25,7 @@ from talweg.torch._kernels.trace import LOGICAL
 NAME = "Numba"
 
 _ELEMENTS_PER_THREAD = 32_768  # fewer are done before another thread has woken up
+_CACHE_LINE, _PREFETCH_DISTANCE = 64, 2 * STRIP  # in bytes, and in elements
 SPELLING = OPERATORS | {
     "invert": "not {0}",
     "abs": "absolute({0})",
@@ -38,8 +39,9 @@ SPELLING = OPERATORS | {
     "where": "select({0}, {1}, {2})",
     "round_to": "real(widen_{1}(narrow_{1}({0})))",
     "round_between": "nearest(at_most(at_least({0}, real({1})), real({2})))",
-    "power_of_two": "real(at_most(at_least(exponent_alone({0}), float32({1})), float32(2.0**127)))",
-    "noise": "real(noise(seed{index}, i))",
+    "round_to_bfloat16": "real(cut_to_bfloat16({0}, {1} * real(65535) + real(32767.5)))",
+    "power_of_two": "at_least(exponent_alone({0}), real({1}))",
+    "noise": "real(noise(seed{index} + skipped, j))",
     "strip_max": "real(from_bits(largest{index}))",
 }
 _PLACE = {
@@ -92,7 +94,7 @@ def source(kernel: Kernel) -> str:
         along_row = _strip_by_strip(kernel, code)
     else:
         lines = [index for index, level in enumerate(levels) if level == Level.ELEMENT]
-        along_row = ["for i in range(width):", *indent(_statements(kernel, lines, kernel.writes))]
+        along_row = ["skipped = 0", "for i in range(width):", "    j = i", *indent(_statements(kernel, lines, kernel.writes))]
     row = [*code.before[Level.ROW], *along_row, *code.after[Level.ROW]]
     tile = [
         *_tile_fields(),
@@ -183,19 +185,31 @@ def _strip_by_strip(kernel: Kernel, code: _Code) -> list[str]:
     def strip(length: str) -> list[str]:
         loop = [f"for j in range({length}):", f"    i = strip * {STRIP} + j"]
         return [
+            f"skipped = strip * {STRIP * BY_INDEX}",
             *statements(Level.STRIP, is_late=False),
             *(f"largest{i} = int32(0)" for i in maxima),
             *loop,
             *indent(first),
+            *(_prefetches(kernel) if late else ()),
             *statements(Level.STRIP, is_late=True),
             *([*loop, *indent(second)] if late else []),
         ]
 
+    # A loop of a known length is a tenth quicker, so the short strip at the end has its own code.
     return [
-        f"for strip in range((width + {STRIP - 1}) // {STRIP}):",
-        f"    left = width - strip * {STRIP}",
-        *indent(strip(f"select(left < {STRIP}, left, {STRIP})")),
+        f"for strip in range(width // {STRIP}):",
+        *indent(strip(str(STRIP))),
+        f"for strip in range(width // {STRIP}, (width + {STRIP - 1}) // {STRIP}):",
+        *indent(strip(f"width % {STRIP}")),
     ]
+
+
+def _prefetches(kernel: Kernel) -> Iterator[str]:
+    """The second loop reads no memory, which would lie idle unless it is asked for later strips."""
+    for index, (kind, dtype, by_strip) in enumerate(kernel.operands):
+        if kind in ("scattered", "gathered") and not by_strip:
+            for offset in range(0, STRIP, _CACHE_LINE // getattr(torch, dtype).itemsize):
+                yield f"prefetch(p{index}, strip * {STRIP} + {_PREFETCH_DISTANCE + offset})"
 
 
 def _is_logical(kernel: Kernel, index: int) -> bool:
@@ -244,6 +258,8 @@ def _load(kernel: Kernel, operand: int) -> str:
 
 def _write(kernel: Kernel, write: Write) -> str:
     value, dtype = f"v{write.line}", kernel.operands[write.operand].dtype
+    if write.how == "store" and kernel.is_rounded(write):
+        return f"p{write.operand}[i] = top_half({value})"
     if write.how == "store":
         value = f"narrow_{dtype}({value})" if dtype in (*_HALVES, "int8", "uint8") else value
         return f"{_element(kernel, write.operand)} = {value}"

@@ -33,7 +33,8 @@ _SPELLING = OPERATORS | {
     "where": "tl.where({0}, {1}, {2})",
     "round_to": "round_{1}({0}).to(real)",
     "round_between": "tl.floor(tl.minimum(tl.maximum({0}, {1}), {2}) + 0.5)",
-    "power_of_two": "tl.minimum(tl.maximum(exponent_alone({0}), {1}), 2.0**127).to(real)",
+    "round_to_bfloat16": "cut_to_bfloat16({0}, {1} * 65535 + 32767.5).to(real)",
+    "power_of_two": "tl.maximum(exponent_alone({0}), {1})",
     "strip_max": "tl.max(tl.where(inside & ({0} > 0), {0}, 0), 1)[:, None]",
 }
 # The offset of each kind of operand, and which of its elements exist.
@@ -65,8 +66,13 @@ def round_bfloat16(x):
     return tl.where(x == x, rounded.to(tl.float32, bitcast=True), x)
 
 @triton.jit
+def cut_to_bfloat16(x, added):
+    bits = x.to(tl.float32).to(tl.int32, bitcast=True) + added.to(tl.int32)
+    return tl.where(x == x, (bits >> 16 << 16).to(tl.float32, bitcast=True), x)
+
+@triton.jit
 def exponent_alone(x):
-    return (x.to(tl.float32).to(tl.int32, bitcast=True) & 0x7F800000).to(tl.float32, bitcast=True)
+    return (x.to(tl.int32, bitcast=True) & 0x7F800000).to(tl.float32, bitcast=True)
 """
 
 
@@ -254,7 +260,7 @@ def _write(kernel: Kernel, write: Write) -> str:
     value = f"v{write.line}"
     if write.how == "columns":
         value = f"tl.sum(tl.where(inside, {value}, 0), 0)[None, :]"
-    elif kernel.operands[write.operand].dtype == "bfloat16":
+    elif kernel.operands[write.operand].dtype == "bfloat16" and not kernel.is_rounded(write):
         value = f"round_bfloat16({value})"
     return _store(kernel, write.operand, value)
 

@@ -78,6 +78,19 @@ def _call_sgemm(_: Any, function: Any, words: Any, a: Any, b: Any, c: Any) -> An
     return types.void(*[types.int64] * 5), emit
 
 
+@intrinsic
+def _prefetch(_: Any, pointer: Any, index: Any) -> Any:
+    """A hint, which may point past the end of an array."""
+
+    def emit(context: Any, builder: Any, _: Any, args: Any) -> None:
+        place = builder.bitcast(builder.gep(args[0], [args[1]]), cgutils.voidptr_t)
+        kind = ir.FunctionType(ir.VoidType(), [place.type, _I32, _I32, _I32])
+        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch")
+        builder.call(function, [place, _I32(0), _I32(3), _I32(1)])  # to read, to keep, of data
+
+    return types.void(pointer, types.int64), emit
+
+
 def _function(name: str, arity: int = 1) -> Any:
     """One of LLVM's own functions of floats, which it can vectorise."""
 
@@ -113,6 +126,15 @@ def _narrow_float16(builder: Any, x: Any) -> Any:
 def _narrow_to_byte(builder: Any, x: Any) -> Any:
     """Of a whole number that fits, with or without a sign."""
     return builder.trunc(builder.fptosi(x, _I32), _I8)
+
+
+def _cut_to_bfloat16(builder: Any, x: Any, added: Any) -> Any:
+    bits = builder.add(builder.bitcast(x, _I32), builder.fptosi(added, _I32))
+    return builder.bitcast(builder.and_(bits, _I32(-65536)), ir.FloatType())
+
+
+def _top_half(builder: Any, x: Any) -> Any:
+    return builder.trunc(builder.lshr(builder.bitcast(x, _I32), _I32(16)), _I16)
 
 
 def _exponent_alone(builder: Any, x: Any) -> Any:
@@ -188,6 +210,8 @@ _NAMES = {
     "narrow_bfloat16": _fixed(types.uint16(types.float32), _narrow_bfloat16),
     "narrow_int8": _fixed(types.int8(types.float32), _narrow_to_byte),
     "narrow_uint8": _fixed(types.uint8(types.float32), _narrow_to_byte),
+    "cut_to_bfloat16": _fixed(types.float32(types.float32, types.float32), _cut_to_bfloat16),
+    "top_half": _fixed(types.uint16(types.float32), _top_half),
     "exponent_alone": _fixed(types.float32(types.float32), _exponent_alone),
     "larger_bits": _fixed(types.int32(types.int32, types.float32), _larger_bits),
     "from_bits": _fixed(types.float32(types.int32), lambda b, x: b.bitcast(x, ir.FloatType())),
@@ -198,6 +222,7 @@ _NAMES = {
         types.int64(_BLOCK), lambda builder, x: builder.atomic_rmw("add", x, _I64(1), "monotonic")
     ),
     "after": _fixed(_BLOCK(_BLOCK), lambda builder, x: builder.gep(x, [_I64(1)])),
+    "prefetch": _prefetch,
     "call_sgemm": _call_sgemm,
     "flush_denormals": _fixed(types.int32(), _flush_denormals),
     "restore": _fixed(types.int32(types.int32), _set_mode),

@@ -90,6 +90,10 @@ class Kernel(NamedTuple):
     def has_strips(self) -> bool:
         return any(operand.by_strip for operand in self.operands)
 
+    def is_rounded(self, write: Write) -> bool:
+        """Whether what it stores is a bfloat16 value already."""
+        return self.lines[write.line].op == "round_to_bfloat16"
+
     def levels(self) -> list[Level]:
         """How often each line changes."""
         levels: list[Level] = []

@@ -13,7 +13,7 @@ from talweg.ops.base import Axes
 LOGICAL = frozenset({"lt", "le", "gt", "ge", "eq", "ne", "and_", "or_", "invert"})
 POINTWISE = LOGICAL | {"add", "sub", "mul", "truediv", "neg", "abs", "pow", "sqrt", "exp", "log"}
 POINTWISE |= {"sign", "maximum", "minimum", "where", "round_to", "astype"}
-POINTWISE |= {"round_between", "power_of_two", "noise", "strip_max"}
+POINTWISE |= {"round_between", "round_to_bfloat16", "power_of_two", "noise", "strip_max"}
 """The operations that a kernel can hold, by their names in `operator` or in the namespace."""
 
 
@@ -161,6 +161,9 @@ class Trace(Ops):
 
     def round_between(self, x: Array, low: int, high: int) -> Array:
         return self.pointwise("round_between", x, static=(low, high))
+
+    def round_to_bfloat16(self, x: Array, noise: Array) -> Array:
+        return self.pointwise("round_to_bfloat16", x, noise)
 
     def power_of_two(self, x: Array, least: float) -> Array:
         return self.pointwise("power_of_two", x, static=(least,))
