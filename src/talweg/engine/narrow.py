@@ -189,7 +189,8 @@ def recode(arrays: State, like: Mapping[str, Any], weight: Array) -> State:
 
     Only a carry that changes its code needs the `weight`.
     """
-    weight_dtype, recoded = dtype_of(weight), {}
+    weight_dtype = dtype_of(weight)
+    recoded: State = {}
     for key in (key for key in arrays if not is_scales(key)):
         was, now = (code_in(table, key, weight_dtype) for table in (arrays, like))
         scales = scales_of(key, like)

@@ -84,7 +84,8 @@ def _recoded(saved: Any, like: State, weights: Mapping[str, Array]) -> dict[Any,
     for path, place in jax.tree.leaves_with_path(places):
         if isinstance(place, _Place):
             paths[place.name][place.key] = path
-    recoded, found, statistics = {}, held(like), _child(saved, "statistics") or {}
+    found, statistics = held(like), _child(saved, "statistics") or {}
+    recoded: dict[Any, Any] = {}
     for name, own in paths.items():
         arrays = {key: _follow(saved, path) for key, path in own.items() if not is_scales(key)}
         for table in (statistics.get(name) or {}).values():

@@ -6,6 +6,7 @@ and each row is cut from its start, so that only its last strip may be short.
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 STRIP = 128
 
@@ -25,6 +26,6 @@ def scales_shape(shape: Sequence[int], by_row: bool) -> tuple[int, ...]:
     return (-(-math.prod(shape) // STRIP),)
 
 
-def wrapped(x: int) -> int:
+def wrapped(x: Any) -> Any:
     """The int32 that has the same low 32 bits. It serves NumPy's int64 too."""
     return (x + 2**31) % 2**32 - 2**31

@@ -93,8 +93,9 @@ def source(kernel: Kernel) -> str:
     if kernel.has_strips:
         along_row = _strip_by_strip(kernel, code)
     else:
-        lines = [index for index, level in enumerate(levels) if level == Level.ELEMENT]
-        along_row = ["skipped = 0", "for i in range(width):", "    j = i", *indent(_statements(kernel, lines, kernel.writes))]
+        inner = [index for index, level in enumerate(levels) if level == Level.ELEMENT]
+        statements = _statements(kernel, inner, kernel.writes)
+        along_row = ["skipped = 0", "for i in range(width):", *indent(["j = i", *statements])]
     row = [*code.before[Level.ROW], *along_row, *code.after[Level.ROW]]
     tile = [
         *_tile_fields(),
