@@ -38,8 +38,13 @@ def test_the_steps_that_are_called_refreshes_are_the_ones_that_refresh():
 
 @pytest.mark.parametrize(
     ("steps", "rule"),
-    [(torch_steps, "AdamW, clipped"), (torch_steps, "SOAP"), (jax_steps, "AdamW")],
-    ids=["torch-adamw", "torch-soap", "jax-adamw"],
+    [
+        (torch_steps, "AdamW, clipped"),
+        (torch_steps, "AdamW, 8 bits"),
+        (torch_steps, "SOAP"),
+        (jax_steps, "AdamW"),
+    ],
+    ids=["torch-adamw", "torch-8-bits", "torch-soap", "jax-adamw"],
 )
 def test_a_case_gives_a_row_for_each_kind_of_step(steps, rule):
     case = Case(SMALL_MODELS[0], rule, layers=1)

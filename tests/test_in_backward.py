@@ -72,6 +72,21 @@ def chain(depth=6):
     return nn.Sequential(*(nn.Linear(4, 4) for _ in range(depth)))
 
 
+@pytest.mark.parametrize("width", ["bfloat16", "int8"])
+def test_narrow_state_rounds_as_in_the_ordinary_step(width):
+    def make():
+        torch.manual_seed(0)
+        return nn.Sequential(*(nn.Linear(70, 70) for _ in range(4))).bfloat16()
+
+    def loop(model, optimizer):
+        for _ in range(3):
+            model(torch.eye(70).bfloat16()).square().sum().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+
+    assert_like_the_ordinary_step(loop, tw.Recipe(RULE, kahan=True, state_dtype=width), make)
+
+
 def run_chain(model, optimizer, forward=lambda model, x: model(x)):
     for seed in range(3):
         x = torch.randn(5, 4, generator=torch.Generator().manual_seed(seed)).requires_grad_()

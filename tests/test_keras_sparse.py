@@ -91,6 +91,24 @@ def test_a_lazy_step_never_has_a_tensor_the_size_of_the_table():
     assert [1000, 4] not in shapes
 
 
+@pytest.mark.parametrize("width", ["bfloat16", "int8"])
+def test_lazy_rows_with_narrow_state_follow_float32(width):
+    def moved(width):
+        table = keras.Variable(np.zeros((50, 100), "float32"), name="embeddings")
+        recipe = tw.Recipe(tw.Adam(), lazy=True, state_dtype=width)
+        optimizer = tw.keras.Optimizer(recipe, jit_compile=False)
+        for seed, rows in enumerate([[1, 1, 3], [3, 4, 49], [1, 4, 49]]):
+            values = tf.constant(np.random.default_rng(seed).standard_normal((3, 100), "float32"))
+            grad = tf.IndexedSlices(values, tf.constant(rows), tf.constant([50, 100]))
+            optimizer.apply([grad], [table])
+        assert width in {variable.dtype for variable in optimizer.variables}
+        return table.numpy()
+
+    narrow, wide = moved(width), moved("float32")
+    assert np.flatnonzero(narrow.any(1)).tolist() == [1, 3, 4, 49]
+    assert 0 < np.linalg.norm(narrow - wide) < 0.02 * np.linalg.norm(wide)
+
+
 def test_a_lazy_table_is_pruned_as_a_whole():
     recipe = tw.Recipe(tw.SGD(lr=0.1), prune=tw.Prune(0.5, every=2))
     grads = [slices([0, 5, 5], seed) for seed in range(4)]

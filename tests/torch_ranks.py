@@ -481,6 +481,9 @@ def four(folder):
     check_without_torchs_private_groups()
     for name in SAVED:
         checkpointed(fsdp, name, folder, range(4), load=False)
+    for name in ("adamw", "muon"):
+        narrow_steps(*(run := narrow_run(fsdp, name)), range(3))
+        save_or_load(dcp.save, run, folder / f"narrow {name} of four")
     model = DistributedDataParallel(network())
     optimizer = Optimizer(model, tw.Shampoo())
     loss_fn(model, batch(0)).backward()
@@ -498,6 +501,11 @@ def two(folder):
             model, _ = checkpointed(wrap, name, folder, range(4, 8), load=True)
             expected = alone(full_recipe(RULES[name]), 8)[0]
             torch.testing.assert_close(weights(model), expected, rtol=0, atol=1e-8)
+    for name in ("adamw", "muon"):
+        wide, moved = narrow_run(lambda model: model, name, "float32"), narrow_run(fsdp, name)
+        middle, end = (narrow_steps(*wide, steps) for steps in (range(3), range(3, 9)))
+        save_or_load(dcp.load, moved, folder / f"narrow {name} of four")
+        assert (narrow_steps(*moved, range(3, 9)) - end).norm() < 0.08 * (end - middle).norm()
     check_every_rule()
     check_per_replica_clipping()
     check_an_unused_branch()

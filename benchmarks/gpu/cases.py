@@ -27,7 +27,7 @@ MODELS = (
     Model("Llama 1B", partial(shapes.llama, 2048, vocabulary=128_256), 16, 1),
 )
 SMALL_MODELS = (
-    Model("tiny GPT", partial(shapes.transformer, 8, vocabulary=32, context=8), 1, 1),
+    Model("tiny GPT", partial(shapes.transformer, 8, vocabulary=512, context=8), 1, 1),
     Model("tiny Llama", partial(shapes.llama, 8, vocabulary=32), 1, 1),
 )
 
@@ -37,6 +37,7 @@ ADAMW = tw.AdamW(LR, weight_decay=DECAY)
 RECIPES = {
     "AdamW": tw.Recipe(ADAMW),
     "AdamW, clipped": tw.Recipe(ADAMW, clip=tw.Clip(CLIP)),
+    "AdamW, 8 bits": tw.Recipe(ADAMW, state_dtype="int8"),
     "Muon": tw.Recipe(tw.Muon(LR, weight_decay=DECAY)),
     "Adafactor": tw.Recipe(tw.Adafactor()),
     "Shampoo, minimax": tw.Recipe(tw.Shampoo(refresh_every=2, start_step=2, root="minimax")),

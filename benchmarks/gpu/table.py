@@ -12,7 +12,10 @@ from benchmarks.gpu.worker import Worker
 from benchmarks.timing import at_most
 
 PACKAGES = {"torch": ("torch",), "jax": ("jax", "optax")}
-TARGETS = {"torch": {"AdamW": 1.0, "AdamW, clipped": 0.85, "Muon": 0.67}, "jax": {}}
+TARGETS = {
+    "torch": {"AdamW": 1.0, "AdamW, clipped": 0.85, "AdamW, 8 bits": 0.75, "Muon": 0.67},
+    "jax": {"AdamW, 8 bits": 1.5},
+}
 CASE_SECONDS = 75
 _WIDTHS = {
     "parameters": 29,

@@ -46,7 +46,11 @@ def _taken_over(recipe: Recipe) -> Iterator[tuple[str, object, str]]:
         has = f"no {setting}" if value is None else f"{setting}={value}"
         yield name, value, f"{type(rule).__name__} has {has}"
     for name in _OF_THE_OPTIMIZER:
-        yield name, None, f"the rule is {type(rule).__name__}"
+        yield (
+            name,
+            None,
+            f"the rule is {type(rule).__name__}, with state_dtype={recipe.state_dtype}",
+        )
     if is_scheduled(recipe):
         for name in _OF_THE_SCHEDULE:
             yield name, "constant", "the recipe has a schedule"
