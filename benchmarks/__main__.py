@@ -5,6 +5,7 @@ import sys
 
 NAMES = (
     "elementwise",
+    "originals",
     "startup",
     "scaling",
     "counts",

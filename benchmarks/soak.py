@@ -22,6 +22,7 @@ from torch import nn
 
 import talweg as tw
 from benchmarks.timing import show
+from talweg.rules.naming import named_rule
 
 CHECKPOINTS = 20
 FAULTS = {997: torch.nan, 499: 0.0, 743: 1e6}  # each multiplies every nth gradient
@@ -35,7 +36,7 @@ def build(name: str, steps: int) -> tuple[nn.Module, tw.torch.Optimizer]:
     ramp = tw.schedules.SparsityRamp(final=0.5, begin=steps // 4, end=3 * steps // 4)
     if name == "auto":
         return model, tw.torch.Optimizer(model, replace(tw.auto(steps), prune=tw.Prune(ramp)))
-    rule = tw.Rule.from_dict({"name": name})
+    rule = named_rule(name, {})
     rule = replace(rule, lr=0.05) if name == "sgd" else rule
     schedule = tw.schedules.Cosine(steps, warmup=steps // 100)
     return model, tw.torch.Optimizer(model, tw.Recipe(rule, schedule, tw.Clip(), tw.Prune(ramp)))

@@ -1,5 +1,6 @@
 import gc
 import os
+import signal
 
 # Compiling is most of what JAX and TensorFlow cost here. XLA's own rewrites, which can change the
 # numbers, stay on; only the tuning of its machine code is left out. A slice of test_grid.py
@@ -9,6 +10,9 @@ os.environ.setdefault(
     "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true "
     "--xla_cpu_parallel_codegen_split_count=1",
 )
+
+# A process that was started in the background ignores Ctrl-C, which some tests press.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_collection_finish():

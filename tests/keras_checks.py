@@ -372,3 +372,32 @@ def check_narrow_state_resumes_from_a_file_and_loads_into_other_widths(folder):
         (other := build(width)).load_weights(folder / "run.weights.h5")
         other.save_weights(folder / "run.weights.h5")
         assert np.linalg.norm(go_on(other, grads[2:]) - end) < 0.03 * np.linalg.norm(end - middle)
+
+
+def check_validation_sees_the_averaged_weights_and_training_does_not(folder):
+    x = np.random.default_rng(0).standard_normal((8, 5)).astype("float32")
+
+    def fit(recipe, *callbacks):
+        keras.utils.set_random_seed(0)
+        model = keras.Sequential([keras.Input((5,)), keras.layers.Dense(6), keras.layers.Dense(5)])
+        model.compile(tw.keras.Optimizer(recipe, model=model), "mse")
+        options = {"validation_data": (x, x), "shuffle": False, "verbose": 0}
+        return model, model.fit(x, x, 4, 3, callbacks=list(callbacks), **options).history
+
+    average = tw.Recipe(tw.SGD(0.1), average=tw.Average(0.5))
+    for recipe in (average, tw.ScheduleFree(tw.Cautious(tw.Muon(0.1)))):
+        saving = keras.callbacks.ModelCheckpoint(folder / "averaged.keras")
+        model, history = fit(recipe, tw.keras.Averaged(), saving)
+        plain, plain_history = fit(recipe)
+        np.testing.assert_equal(model.get_weights(), plain.get_weights())
+        assert history["val_loss"][-1] != plain_history["val_loss"][-1]
+        predicted = model.predict(x, verbose=0, callbacks=[tw.keras.Averaged()])
+        loaded = keras.saving.load_model(folder / "averaged.keras")
+        with loaded.optimizer.averaged():
+            np.testing.assert_allclose(loaded.predict(x, verbose=0), predicted, atol=1e-6)
+            with pytest.raises(RuntimeError, match="cannot save while"):
+                loaded.save(folder / "swapped.keras")
+        np.testing.assert_allclose(np.mean((predicted - x) ** 2), history["val_loss"][-1], 1e-5)
+        with pytest.raises(RuntimeError, match="swapped in"), model.optimizer.averaged():
+            model.fit(x, x, 4, verbose=0)
+        np.testing.assert_equal(model.get_weights(), plain.get_weights())

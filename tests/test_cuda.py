@@ -47,7 +47,7 @@ def on_device(*shapes, dtype=torch.float32):
 
 
 def full_recipe(rule):
-    rule = replace(rule, precision="float32") if rule.name == "muon" else rule
+    rule = rule.with_checked_settings(precision="float32") if rule.name == "muon" else rule
     return tw.Recipe(rule, clip=tw.Clip(5.0), prune=tw.Prune(0.25, every=2), kahan=True)
 
 
@@ -114,7 +114,9 @@ def test_muon_in_half_is_fused_and_near_float64(rounds):
         optimizer.step()
     assert_fused(optimizer)
     assert {row.precision for row in optimizer.explain()} == {"half"}
-    expected = run("numpy", replace(rule, precision="float32"), start, grads, "float64")
+    expected = run(
+        "numpy", rule.with_checked_settings(precision="float32"), start, grads, "float64"
+    )
     result = {name: x.detach().cpu().numpy() for name, x in params.items()}
     assert 1e-5 < error(result, expected, start) < 5e-3
 

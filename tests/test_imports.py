@@ -12,13 +12,13 @@ ROOT = Path(tw.__file__).parent
 LAYERS = [
     {"__main__"},
     {"cli"},
-    {"race", "doctor"},
+    {"race", "doctor", "testing"},
     {"__init__"},
     {"keras"},
     {"torch", "jax", "nn"},
     {"engine"},
     {"recipe"},
-    {"rules", "pruning", "clipping"},
+    {"rules", "pruning", "clipping", "averaging"},
     {"linalg", "layout", "schedules"},
     {"_config"},
     {"ops", "_extras", "_keras_hook", "_warnings"},
@@ -74,7 +74,7 @@ def test_imports_run_one_way(part):
 def test_only_drivers_and_backends_import_a_framework():
     for module in TREES:
         backend = module.parts[0] in ("ops", "nn") and module.name.split("_")[0] in FRAMEWORKS
-        if not backend and module.parts[0] not in ("torch", "jax", "keras", "race"):
+        if not backend and module.parts[0] not in ("torch", "jax", "keras", "race", "testing"):
             assert not FRAMEWORKS & {name[0] for name in imports(module)}, module
 
 

@@ -99,7 +99,9 @@ def run_chain(model, optimizer, forward=lambda model, x: model(x)):
 @pytest.mark.parametrize("batches", [3, 32])
 def test_every_rule_with_tied_and_unused_weights(rule, batches, monkeypatch):
     monkeypatch.setattr(step, "_BATCHES", batches)
-    assert_like_the_ordinary_step(recipe=tw.Recipe(rule, COSINE))
+    refused = pytest.raises(ValueError, match="cannot serve Prodigy")
+    with refused if rule.name == "prodigy" else nullcontext():
+        assert_like_the_ordinary_step(recipe=tw.Recipe(rule, COSINE))
 
 
 def test_it_follows_torchs_adamw_under_a_scheduler():
@@ -131,7 +133,7 @@ def test_gradients_are_freed_during_the_backward_pass():
 def test_batches_that_recur_are_sorted_once(monkeypatch):
     model, optimizer = start()
     five_steps(model, optimizer)
-    monkeypatch.setattr(Batcher, "_sort", None)
+    monkeypatch.setattr(Batcher, "_likeness", None)
     five_steps(model, optimizer)
     assert optimizer.stats()["step"] == 10
 

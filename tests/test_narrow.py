@@ -1,5 +1,6 @@
 """8-bit and bfloat16 state: its codes, its size, and how closely a run follows float32's."""
 
+import re
 from dataclasses import dataclass, replace
 
 import jax
@@ -49,7 +50,7 @@ del tw.Rule._members["homemade"]
 
 
 def larger_blocks(rule):
-    return replace(rule, block_size=64) if hasattr(rule, "block_size") else rule
+    return rule.with_checked_settings(block_size=64) if hasattr(rule, "block_size") else rule
 
 
 def in_width(rule, width, **options):
@@ -122,7 +123,7 @@ def test_the_kernels_follow_float32_and_equal_the_eager_path(rule):
     wide = run("torch-eager", larger_blocks(rule), params, grads)
     for width, tolerance in [("int8", 0.02), ("bfloat16", 0.005)]:
         # A sign that flips beside zero costs a whole step, however close the momentum is.
-        tolerance *= 5 if "sign" in rule.name else 1
+        tolerance *= 5 if re.search("sign|lion|cautious", rule.name) else 1
         eager = run("torch-eager", in_width(rule, width), params, grads)
         assert error(eager, wide, params) < tolerance
         assert np.array_equal(eager["small"], wide["small"])

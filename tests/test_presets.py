@@ -35,6 +35,17 @@ ORIGINALS = {
     "keras.adamw": keras.optimizers.AdamW,
     "keras.sgd": keras.optimizers.SGD,
     "keras.adafactor": keras.optimizers.Adafactor,
+    "torch.rmsprop": torch.optim.RMSprop,
+    "torch.adagrad": torch.optim.Adagrad,
+    **{f"optax.{x}": getattr(optax, x) for x in ("amsgrad", "lion", "lamb", "rmsprop", "adagrad")},
+    "optax.ademamix": optax.contrib.ademamix,
+    "optax.prodigy": optax.contrib.prodigy,
+    "optax.schedule_free_adamw": optax.contrib.schedule_free_adamw,
+    "optax.schedule_free_sgd": optax.contrib.schedule_free_sgd,
+    **{
+        f"keras.{x.lower()}": getattr(keras.optimizers, x)
+        for x in ("Lion", "Lamb", "RMSprop", "Adagrad")
+    },
 }
 
 # The first case of each preset is far from its defaults.
@@ -42,12 +53,15 @@ CASES = {
     "torch.adam": [
         {"lr": 0.01, "betas": (0.8, 0.99), "eps": 1e-6, "weight_decay": 0.1},
         {"weight_decay": 0.1, "decoupled_weight_decay": True, "foreach": True},
+        {"amsgrad": True, "betas": (0.9, 0.8)},
         {},
     ],
     "torch.adamw": [{"lr": 0.01, "betas": (0.8, 0.99), "weight_decay": 0.1, "fused": True}, {}],
     "torch.sgd": [
         {"lr": 0.1, "momentum": 0.9, "weight_decay": 0.01, "nesterov": True},
         {"lr": 0.1, "momentum": 0.9},
+        {"lr": 0.1, "momentum": 0.9, "dampening": 0.3},
+        {"lr": 0.1, "dampening": 0.3},
     ],
     "torch.adafactor": [
         {"lr": 0.3, "beta2_decay": -0.5, "d": 1.1, "weight_decay": 0.1},
@@ -60,7 +74,10 @@ CASES = {
         {"warmup_init": True, "scale_parameter": False, "eps": (1e-14, 1e-3)},
         {},
     ],
-    "optax.adam": [{"learning_rate": 0.01, "b1": 0.8, "b2": 0.99, "eps": 1e-6}],
+    "optax.adam": [
+        {"learning_rate": 0.01, "b1": 0.8, "b2": 0.99, "eps": 1e-6},
+        {"learning_rate": 0.01, "b2": 0.99, "eps_root": 1e-3, "nesterov": True},
+    ],
     "optax.adamw": [
         {"learning_rate": DECAY, "b2": 0.99, "mu_dtype": jnp.float32, "weight_decay": 0.1}
     ],
@@ -83,9 +100,42 @@ CASES = {
         },
     ],
     "keras.adam": [{"learning_rate": 0.01, "weight_decay": 0.1, "global_clipnorm": 2.0}],
-    "keras.adamw": [{"beta_1": 0.8, "beta_2": 0.99}],
+    "keras.adamw": [{"beta_1": 0.8, "beta_2": 0.99}, {"beta_2": 0.8, "amsgrad": True}],
     "keras.sgd": [{"learning_rate": DECAY, "momentum": 0.9, "nesterov": True, "weight_decay": 0.1}],
     "keras.adafactor": [{"learning_rate": 0.3, "weight_decay": 0.1, "relative_step": False}, {}],
+    "torch.rmsprop": [
+        {"alpha": 0.9, "momentum": 0.8, "centered": True},
+        {"weight_decay": 0.1},
+    ],
+    "torch.adagrad": [{"lr_decay": 0.1, "weight_decay": 0.1, "initial_accumulator_value": 0.5}, {}],
+    "optax.amsgrad": [{"learning_rate": 0.01, "b2": 0.8, "eps_root": 1e-4}],
+    "optax.lion": [{"learning_rate": DECAY, "b1": 0.8, "b2": 0.9, "weight_decay": 0.1}],
+    "optax.lamb": [{"learning_rate": DECAY, "b2": 0.99, "eps_root": 1e-9, "weight_decay": 0.1}],
+    "optax.rmsprop": [
+        {
+            "learning_rate": DECAY,
+            "initial_scale": 1.0,
+            "momentum": 0.8,
+            "nesterov": True,
+            "centered": True,
+        },
+        {"learning_rate": 0.01, "eps_in_sqrt": False, "bias_correction": True},
+    ],
+    "optax.adagrad": [{"learning_rate": DECAY, "initial_accumulator_value": 0.0}],
+    "optax.ademamix": [
+        {"learning_rate": 0.01, "b2": 0.99, "b3": 0.995, "eps_root": 1e-9, "weight_decay": 0.1}
+    ],
+    "optax.prodigy": [
+        {"betas": (0.8, 0.99), "estim_lr0": 0.01, "weight_decay": 0.1, "safeguard_warmup": True}
+    ],
+    "optax.schedule_free_adamw": [{"learning_rate": 0.05, "b2": 0.99, "weight_decay": 0.1}],
+    "optax.schedule_free_sgd": [{"learning_rate": 0.1, "b1": 0.8, "weight_decay": 0.1}],
+    "keras.lion": [{"learning_rate": 0.01, "beta_2": 0.9, "weight_decay": 0.1}],
+    "keras.lamb": [{"learning_rate": 0.05, "beta_2": 0.99, "weight_decay": 0.1}],
+    "keras.rmsprop": [
+        {"learning_rate": DECAY, "momentum": 0.8, "centered": True, "weight_decay": 0.1}
+    ],
+    "keras.adagrad": [{"learning_rate": 0.1, "weight_decay": 0.1}],
     "transformer": [{"learning_rate_warmup_steps": 20, "hidden_size": 64, "learning_rate": 0.5}],
 }
 
@@ -237,6 +287,7 @@ def test_the_rate_of_transformers_warm_up_to_its_end_and_beyond():
         ("tf.keras.optimizers.Adam", "keras.adam"),
         ("keras-adafactor", "keras.adafactor"),
         ("transformers.optimization.Adafactor", "transformers.adafactor"),
+        ("optax.contrib.schedule_free_sgd", "optax.schedule_free_sgd"),
         ("Transformer", "transformer"),
     ],
 )
@@ -248,19 +299,19 @@ def test_spellings(spelling, name):
     ("name", "arguments", "message"),
     [
         ("torch.adm", {}, "unknown preset 'torch.adm'; did you mean 'torch.adam'"),
-        ("torch.adam", {"amsgrad": True}, "torch.adam: cannot honour amsgrad=True"),
+        ("torch.adam", {"maximize": True}, "torch.adam: cannot honour maximize=True"),
         ("torch.adamw", {"maximize": True}, "cannot honour maximize"),
-        ("torch.sgd", {"dampening": 0.1}, "cannot honour dampening"),
+        ("torch.sgd", {"dampening": 0.1, "nesterov": True}, "nesterov needs a dampening of 0"),
         ("torch.adam", {"learning_rate": 0.1}, "no argument 'learning_rate'"),
         ("torch.adafactor", {"beta2_decay": 0.8}, r"beta2_decay must be in \(-inf, 0\)"),
         ("optax.adam", {}, "needs the argument 'learning_rate'"),
         ("optax.adam", {"learning_rate": 1, "b1": 1.5}, r"b1 must be in \[0, 1\)"),
-        ("optax.adam", {"learning_rate": 1, "eps_root": 1e-8}, "cannot honour eps_root"),
+        ("optax.schedule_free_sgd", {"warmup_steps": 5}, "cannot honour warmup_steps.*Warmup"),
         ("optax.adam", {"learning_rate": 1, "mu_dtype": jnp.float16}, "cannot honour mu_dtype"),
         ("optax.adamw", {"learning_rate": 1, "mask": {"w": False}}, "mask.*overrides"),
         ("optax.sgd", {"learning_rate": lambda step: 1}, "learning_rate must be a number or a Sch"),
         ("keras.sgd", {"clipnorm": 1.0}, "cannot honour clipnorm.*global_clipnorm"),
-        ("keras.adam", {"use_ema": True}, "cannot honour use_ema"),
+        ("keras.adam", {"use_ema": True, "ema_overwrite_frequency": 5}, "cannot honour ema_over"),
         ("keras.adamw", {"weight_decay": None}, "weight_decay must be"),
         ("transformers.adafactor", {"lr": 0.1}, "relative_step"),
         ("transformers.adafactor", {"relative_step": False}, "give lr"),

@@ -122,7 +122,7 @@ def test_patterns_keep_their_letter_case_and_order(load):
         ("yam", "rule: sgd", "unknown file type '.yam'; did you mean '.yaml'"),
         ("yaml", "version: 2\nrule: sgd\nnovelty: 1", "format version 2.*upgrade talweg"),
         ("yaml", "preset: torch.sgd\nrule: sgd", "rule: the preset torch.sgd sets this already"),
-        ("yaml", "preset: {name: torch.adam, amsgrad: yes}", "cannot honour amsgrad"),
+        ("yaml", "preset: {name: torch.adam, maximize: yes}", "cannot honour maximize"),
         ("yaml", "rule: !!python/name:builtins.print", "plain data, and cannot have the tag"),
     ],
 )
@@ -200,8 +200,11 @@ def draw_config(random, family, depth=0):
     ours = [cls for cls in members if cls.__module__.startswith("talweg.")]
     for _ in range(30):
         cls = random.choice(ours) if depth < 4 or family is not s.Schedule else s.Warmup
+        arguments = {key: draw_value(random, x, depth) for key, x in hints(cls).items()}
+        if "wide_slots" in arguments:  # any other name would be refused
+            arguments["wide_slots"] = random.choice([(), ("carry",)])
         try:
-            return cls(**{key: draw_value(random, x, depth) for key, x in hints(cls).items()})
+            return cls(**arguments)
         except ValueError:  # the arguments do not go together
             continue
     return reject()

@@ -28,7 +28,10 @@ HALVES = [torch.bfloat16, torch.float16]
 @every_rule
 def test_float16_weights_and_zero_gradients_give_no_update_and_finite_state(rule):
     params = leaves((6, 6), (4,), dtype=torch.float16)
-    before, optimizer = snapshot_of(params), Optimizer(params, replace(rule, weight_decay=0.0))
+    before, optimizer = (
+        snapshot_of(params),
+        Optimizer(params, rule.with_checked_settings(weight_decay=0.0)),
+    )
     for _ in range(5):
         set_grads(params, 0, scale=0.0)
         optimizer.step()

@@ -5,7 +5,7 @@ import copy
 import os
 import pickle
 import signal
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import pytest
 import torch
@@ -18,6 +18,7 @@ from torch_helpers import (
     Tied,
     assert_identical,
     every_rule,
+    every_separate_rule,
     leaves,
     loss_of,
     set_grads,
@@ -38,7 +39,7 @@ both_paths = pytest.mark.parametrize("fused", [True, False])
 def test_a_model_learns_on_the_fused_path(rule):
     model = Tied()
     rate = 0.03 if hasattr(rule, "eps") or rule.name == "muon" else 0.1
-    optimizer = Optimizer(model, replace(rule, lr=rate, weight_decay=0.0))
+    optimizer = Optimizer(model, rule.with_checked_settings(lr=rate, weight_decay=0.0))
     first = loss_of(model, tokens(0))
     train(model, optimizer, range(80))
     assert loss_of(model, tokens(0)) < first / 5
@@ -66,10 +67,11 @@ def test_groups_and_schedulers_follow_torch_and_compile_nothing_more():
 
 @every_rule
 def test_settings_changed_in_a_group_take_effect_without_a_new_kernel(rule):
-    changes = {"lr": 0.003, "weight_decay": 0.05, "momentum": 0.5, "betas": (0.6, 0.9)}
+    changes = {"lr": 0.003, "weight_decay": 0.05, "momentum": 0.5}
+    changes["betas"] = (0.6, 0.9, *getattr(rule, "betas", ())[2:])
     changes = {key: x for key, x in changes.items() if hasattr(rule, key)}
     changed, built = (leaves((6, 6), (4,)) for _ in range(2))
-    optimizers = Optimizer(changed, rule), Optimizer(built, replace(rule, **changes))
+    optimizers = Optimizer(changed, rule), Optimizer(built, rule.with_checked_settings(**changes))
     optimizers[0].explain()
     optimizers[0].param_groups[0].update(changes)
     for step in range(5):
@@ -136,7 +138,7 @@ def test_closures_hooks_and_version_counters():
         stale.backward()
 
 
-@every_rule
+@every_separate_rule
 def test_a_parameter_without_a_gradient_stands_still_count_included(rule):
     together, apart = leaves((6, 6), (6, 6), (6, 6)), leaves((6, 6), (6, 6), (6, 6))
     optimizers = [Optimizer(together, rule), *(Optimizer([x], rule) for x in apart)]
@@ -151,7 +153,7 @@ def test_a_parameter_without_a_gradient_stands_still_count_included(rule):
     assert [int(optimizers[0].state[x]["step"]) for x in together] == [9, 3, 8]
 
 
-@every_rule
+@every_separate_rule
 def test_frozen_parameters_and_new_groups_join_later(rule):
     early, frozen, late = params = leaves((6, 6), (6, 6), (6, 6))
     expected = leaves((6, 6), (6, 6), (6, 6))
@@ -228,8 +230,12 @@ def test_sparse_gradients_equal_dense_ones_under_clipping(rule):
     torch.testing.assert_close(*tables)
 
 
-@every_rule
+@every_separate_rule
 def test_lazy_mode_touches_only_the_rows_present(rule):
+    if rule.name.startswith(("lamb", "cautious")):
+        with pytest.raises(ValueError, match="needs all the weights in every step"):
+            tw.Recipe(rule, lazy=True)
+        return
     (table,) = leaves((6, 6))
     start, rows = table.detach().clone(), table.detach()[[1, 3]].requires_grad_()
     lazy = Optimizer([table], tw.Recipe(rule, clip=tw.Clip(0.5), lazy=True))
@@ -296,7 +302,7 @@ class Fragile(tw.Rule, abstract=True):
 
 
 @both_paths
-@every_rule
+@every_separate_rule
 def test_nothing_is_half_applied_when_a_step_raises(rule, fused):
     params = leaves((6, 6), (4,), (3,))
     optimizer = Optimizer(params, tw.Recipe(rule, overrides={"param2": Fragile()}), fused=fused)

@@ -3,13 +3,13 @@
 import math
 import pickle
 import weakref
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import pytest
 import torch
 from harness import RULES
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch_helpers import assert_identical, every_rule, leaves, set_grads, snapshot
+from torch_helpers import assert_identical, every_separate_rule, leaves, set_grads, snapshot
 
 import talweg as tw
 from talweg.engine import memory
@@ -51,12 +51,13 @@ def stagger(params, step):
         param.grad = None
 
 
-@every_rule
+@every_separate_rule
 @both_paths
 @pytest.mark.parametrize("grouped", [False, True])
 def test_other_counts_and_other_groups_equal_separate_optimisers(rule, fused, grouped):
-    if "betas" in vars(rule):
-        rule = replace(rule, betas=(0.9, tw.schedules.Warmup(9, start=0.5) * 0.99))
+    if hasattr(rule, "betas"):
+        beta2 = tw.schedules.Warmup(9, start=0.5) * 0.99
+        rule = rule.with_checked_settings(betas=(0.9, beta2, *rule.betas[2:]))
     together, apart = (leaves(*[(6, 6)] * 5, dtype=torch.float64) for _ in range(2))
     optimizers = [Optimizer(groups_of(together) if grouped else together, rule, fused=fused)]
     optimizers += [

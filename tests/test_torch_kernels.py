@@ -62,7 +62,9 @@ def tensors(draw):
     weight_decay=st.sampled_from([0.0, 0.3]),
 )
 def test_fused_equals_eager_and_stays_inside(rule, specs, dtype, present, lr, weight_decay):
-    recipe = tw.Recipe(replace(rule, lr=lr, weight_decay=weight_decay), clip=tw.Clip(3.0))
+    recipe = tw.Recipe(
+        rule.with_checked_settings(lr=lr, weight_decay=weight_decay), clip=tw.Clip(3.0)
+    )
     plain, arena = leaves(*(shape for shape, *_ in specs), dtype=dtype), Arena()
     placed = [arena.place(x.detach(), *spec[1]) for x, spec in zip(plain, specs, strict=True)]
     placed = [x.requires_grad_() for x in placed]
@@ -93,7 +95,9 @@ def test_many_tiles_give_the_same_bits_on_any_threads(rule, openmp, monkeypatch)
     def run(count, fused=True):
         torch.set_num_threads(count)
         params = leaves((300, 300), (40_000,), dtype=torch.float64)
-        recipe = tw.Recipe(replace(rule, block_size=200) if rule.name == "shampoo" else rule)
+        recipe = tw.Recipe(
+            rule.with_checked_settings(block_size=200) if rule.name == "shampoo" else rule
+        )
         optimizer = Optimizer(params, replace(recipe, clip=tw.Clip()), fused=fused)
         for step in range(2):
             set_grads(params, step)
@@ -141,7 +145,7 @@ def test_parameters_may_move_between_steps(rule, change):
         assert now.data_ptr() == moved[0].data_ptr() or torch.equal(now, then)
 
 
-@every_rule
+@every_separate_rule
 def test_state_may_be_replaced_or_reset_from_outside(rule):
     edited, plain = leaves((6, 6), (4,)), leaves((6, 6), (4,))
     optimizers = [Optimizer(edited, rule), Optimizer(plain, rule)]
@@ -161,7 +165,7 @@ def test_state_may_be_replaced_or_reset_from_outside(rule):
 
 @every_rule
 def test_parameters_that_come_to_share_memory_get_both_updates(rule):
-    rule = replace(rule, weight_decay=0.0)
+    rule = rule.with_checked_settings(weight_decay=0.0)
     a, b = shared = leaves((6, 6), (6, 6))
     apart = [a.detach().clone().requires_grad_() for _ in shared]
     start, optimizers = a.detach().clone(), (Optimizer(shared, rule), Optimizer(apart, rule))
@@ -197,7 +201,7 @@ def test_twenty_shapes_and_five_optimisers_share_their_kernels():
         before, params = native.load.cache_info().misses, leaves(*shapes)
         set_grads(params, 0)
         for rule in RULES.values():
-            Optimizer(params, replace(rule, lr=len(shapes) / 100)).step()
+            Optimizer(params, rule.with_checked_settings(lr=len(shapes) / 100)).step()
         return native.load.cache_info().misses - before
 
     compiled_by([(5, 6), (6, 6), (5, 2), (3,)])

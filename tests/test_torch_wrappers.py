@@ -16,6 +16,7 @@ from torch_helpers import (
     Tied,
     assert_identical,
     every_rule,
+    every_separate_rule,
     leaves,
     set_grads,
     snapshot,
@@ -194,7 +195,7 @@ def one_group_at_a_time(optimizer, steps):
     optimizer.param_groups = groups
 
 
-@every_rule
+@every_separate_rule
 def test_groups_stepped_one_at_a_time_keep_their_rules_and_roles(rule):
     def make():
         torch.manual_seed(0)
@@ -276,7 +277,7 @@ def test_torchs_names_in_the_state_of_another_rule_raise(rule, key):
 
 @pytest.mark.parametrize("key", ["maximize", "amsgrad"])
 def test_torchs_variants_in_a_group_raise(key):
-    optimizer = Optimizer(leaves((3,)), tw.AdamW())
+    optimizer = Optimizer(leaves((3,)), tw.QHAdam())
     optimizer.param_groups[0][key] = True
     with pytest.raises(ValueError, match=f"{key}=True"):
         optimizer.step()
@@ -367,7 +368,7 @@ def test_an_optimiser_left_on_the_meta_device_refuses_to_step():
 def test_copies_and_pickles_are_the_size_of_the_state(rule):
     params = leaves(*[(24, 24)] * 30)
     optimizer = Optimizer(
-        params, replace(rule, block_size=24) if hasattr(rule, "block_size") else rule
+        params, rule.with_checked_settings(block_size=24) if hasattr(rule, "block_size") else rule
     )
     tensors = sum(map(len, optimizer.state.values())) + len(params)
     allowed = optimizer.explain().state_bytes + sum(x.nbytes for x in params) + 1000 * tensors

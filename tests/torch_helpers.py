@@ -5,10 +5,13 @@ import io
 
 import pytest
 import torch
-from harness import RULES
+from harness import ALL_RULES
 from torch import nn
 
-every_rule = pytest.mark.parametrize("rule", RULES.values(), ids=RULES)
+every_rule = pytest.mark.parametrize("rule", ALL_RULES.values(), ids=ALL_RULES)
+_SEPARATE = {name: rule for name, rule in ALL_RULES.items() if not rule.run_slots()}
+every_separate_rule = pytest.mark.parametrize("rule", _SEPARATE.values(), ids=_SEPARATE)
+"""Those under which the parameters share no state."""
 
 
 class Tied(nn.Module):

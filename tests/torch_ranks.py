@@ -3,6 +3,7 @@
 import copy
 import datetime
 import importlib.util
+import itertools
 import os
 import pickle
 import sys
@@ -16,7 +17,7 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from fake_accelerator import DEVICE, accelerator
-from harness import RULES
+from harness import ALL_RULES, RULES
 from run_slot_rules import Anchored, DoG
 from torch import nn
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
@@ -125,9 +126,35 @@ def check_every_rule():
 
 
 def check_sums_over_all_parameters_and_shards():
-    for rule in (DoG(0.1), Anchored(block_size=6)):
+    of_tensors = (ALL_RULES[name] for name in ("lamb", "cautious", "prodigy"))
+    for rule in (DoG(0.1), Anchored(block_size=6), *of_tensors):
         for wrap in (DistributedDataParallel, fsdp):
             check_equals_one_process(wrap, full_recipe(rule))
+
+
+def check_averages_shard_and_resume(folder):
+    def averaged(run, steps):
+        model, optimizer = run
+        for i in steps:
+            optimizer.zero_grad()
+            loss_fn(model, batch(i)).backward()
+            optimizer.step()
+        with optimizer.averaged():
+            return weights(model)
+
+    def build(wrap, recipe):
+        return (model := wrap(network())), Optimizer(model, recipe)
+
+    ema = replace(full_recipe(RULES["muon"]), average=tw.Average(0.7))
+    for index, recipe in enumerate([ema, full_recipe(ALL_RULES["nested"])]):
+        expected = averaged(build(lambda model: model, recipe), range(6))
+        for first, second in itertools.permutations([fsdp, DistributedDataParallel]):
+            path = folder / f"average {index} {first.__name__}"
+            averaged(run := build(first, recipe), range(3))
+            save_or_load(dcp.save, run, path)
+            save_or_load(dcp.load, moved := build(second, recipe), path)
+            for each in (run, moved):
+                torch.testing.assert_close(averaged(each, range(3, 6)), expected, rtol=0, atol=1e-8)
 
 
 def check_auto_measures_all_the_shards():
@@ -516,6 +543,7 @@ def two(folder):
 def pair(folder):
     """What is quick, and needs no checkpoint of four ranks."""
     check_sums_over_all_parameters_and_shards()
+    check_averages_shard_and_resume(folder)
     check_auto_measures_all_the_shards()
     for name in ("adamw", "soap"):
         for wrap in (DistributedDataParallel, fsdp):

@@ -55,7 +55,7 @@ class Config:
     def to_dict(self) -> dict[str, Any]:
         """The settings as plain data, which `from_dict` reads back."""
         table = {key: _plain(getattr(self, key)) for key in hints(type(self))}
-        return {"name": self.name, **table} if self._family else table
+        return {"name": type(self).name, **table} if self._family else table
 
     @classmethod
     def from_dict(cls, table: Mapping[str, Any]) -> Self:
@@ -72,8 +72,9 @@ class Config:
 
     @classmethod
     def _member(cls, name: str) -> type[Self]:
+        """Of two names that differ only in spelling, the later wins, which is a user's own."""
         members = {key: member for key, member in cls._members.items() if issubclass(member, cls)}
-        for key, member in members.items():
+        for key, member in reversed(members.items()):
             if _fold(key) == _fold(name):
                 return member
         raise ValueError(f"unknown {cls._family} {name!r}; {suggest(name, members)}")

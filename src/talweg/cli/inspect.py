@@ -12,6 +12,7 @@ from talweg.engine.rendering import format_bytes
 from talweg.engine.tables import Column, as_text
 from talweg.recipe import Recipe, load
 from talweg.rules import Rule
+from talweg.rules.naming import named_rule
 
 if TYPE_CHECKING:
     from talweg.race.inspection import Inspection
@@ -61,8 +62,8 @@ def inspect(
 
 
 def _recipe(text: str) -> Recipe:
-    if text.lower() in Rule._members:
-        return Recipe(Rule._members[text.lower()]())
+    if rule := named_rule(text, {}):
+        return Recipe(rule)
     if Path(text).suffix or Path(text).exists():
         return load(Path(text).expanduser())
     raise ValueError(f"{text!r} is not a rule or a recipe file; {suggest(text, Rule._members)}")

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from talweg.engine import phases
 from talweg.engine.plan import Entry
 from talweg.ops import Array, Ops
-from talweg.rules.base import Preconditioner, Rule, Scalars, State
+from talweg.rules.base import Rule, Scalars, State
 
 Refresh = Callable[[State], tuple[State, Array]]
 """Takes and returns arrays whose first axis runs over the blocks of a bucket."""
@@ -70,11 +70,11 @@ def update_bucket(
 ) -> tuple[Array, State, Refreshes]:
     """The delta and the next slots of a bucket's blocks. Nothing is refreshed unless `ok`."""
     state, refreshes = state | phases.observe(xp, rule, grad, state, c), Refreshes.none(xp)
-    if isinstance(rule, Preconditioner):
+    if rule.refreshed:
         for flags, due in _cases(xp, c):
             renewed, more = _refresh(xp, rule, state, Scalars(**vars(c) | flags), due & ok, share)
             state, refreshes = state | renewed, refreshes.plus(more)
-    delta, changed = rule.update(xp, grad, param, state, c)
+    delta, changed = rule.update(xp.on_stacks, grad, param, state, c)
     return delta, state | changed, refreshes
 
 
@@ -98,7 +98,7 @@ def _cases(xp: Ops, c: Scalars) -> Iterator[tuple[dict[str, bool], Array]]:
 
 
 def _refresh(
-    xp: Ops, rule: Preconditioner, state: State, c: Scalars, due: Array, share: Share
+    xp: Ops, rule: Rule, state: State, c: Scalars, due: Array, share: Share
 ) -> tuple[State, Refreshes]:
     """The slots that a refresh renews, which are as they were in the blocks that are not `due`."""
     old = {key: state[key] for key in rule.refreshed}

@@ -17,7 +17,6 @@ from talweg.engine.plan import Plan
 from talweg.engine.state import ArraySpec, Storage
 from talweg.layout import View
 from talweg.ops import Array
-from talweg.rules.base import MatrixRule
 
 _VERSION = "format version 1"
 
@@ -70,7 +69,7 @@ def unstack(owners: Sequence[Owner], named: Mapping[str, Array]) -> OptimizerSta
 def _owners(plan: Plan) -> list[Owner]:
     owners = []
     for entry in plan.entries:
-        stacked = isinstance(entry.rule, MatrixRule)
+        stacked = entry.batched
         kind = (entry.route.plain, entry.dtype, entry.parameter.device) if stacked else entry.name
         wide = replace(entry, storage=Storage())
         owners.append(Owner(entry.name, entry.rule.name, entry.view, kind, wide.state))

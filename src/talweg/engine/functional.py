@@ -15,14 +15,14 @@ from talweg.engine import merging, narrow, phases, weight_scale
 from talweg.engine.batched import Refreshes, Share, make_chunks, update_bucket, varies
 from talweg.engine.buckets import Bucket, make_buckets
 from talweg.engine.counters import Counters
-from talweg.engine.plan import Plan
-from talweg.engine.report import sparsity_stats
+from talweg.engine.plan import Plan, Sharers
+from talweg.engine.report import run_stats, sparsity_stats
 from talweg.engine.routing import MAIN, Route
-from talweg.engine.state import ArraySpec, codes_of, counter_specs, run_state
+from talweg.engine.state import AVERAGE, OWN_ARRAYS, ArraySpec, codes_of, counter_specs, run_state
 from talweg.engine.tally import RunState  # noqa: F401 (old pickles look for it here)
 from talweg.ops import Array, Ops
 from talweg.pruning import masks as pruning
-from talweg.rules.base import MatrixRule, Scalars, State
+from talweg.rules.base import Scalars, State
 
 
 class OptimizerState(NamedTuple):
@@ -51,7 +51,9 @@ class OptimizerState(NamedTuple):
 
     def stats(self, xp: Ops, plan: Plan) -> dict[str, Any]:
         sizes = {entry.name: math.prod(entry.parameter.shape) for _, entry in plan.pruned()}
-        return self.counters.stats() | sparsity_stats(self.kept(xp, plan), sizes)
+        return (
+            self.counters.stats() | run_stats(self.run) | sparsity_stats(self.kept(xp, plan), sizes)
+        )
 
 
 def state_specs(plan: Plan, real: str) -> OptimizerState:
@@ -112,11 +114,26 @@ def step(
         now.advance_run(sharers)
     now.update([i for i in present if plan.entries[i].stacks])
     now.prune()
+    if recipe.average:
+        now.average()
     deltas = [
         now.delta(i) if wide_deltas else xp.astype(now.delta(i), entry.parameter.dtype)
         for i, entry in enumerate(plan.entries)
     ]
     return deltas, OptimizerState(now.counters(norm), now.counts(), now.arrays, now.run)
+
+
+def moved_average(
+    xp: Ops, plan: Plan, old: OptimizerState, index: int, param: Array, delta: Array, mask: Array
+) -> Array:
+    """An entry's average after a step that adds `delta` to it and leaves it with `mask`."""
+    assert plan.recipe.average is not None
+    entry = plan.entries[index]
+    share = xp.astype(plan.recipe.average.share(xp, old.counters.step), entry.dtype)
+    param, delta = xp.astype(param, entry.dtype), xp.astype(delta, entry.dtype)
+    before = xp.where(xp.take([old.counts], index)[0] == 0, param, old.arrays[index][AVERAGE])
+    new = phases.average(xp, before, param, delta, entry.parameter.dtype, share)
+    return new if mask is None else xp.where(mask, new, 0.0)
 
 
 def choose_masks(xp: Ops, plan: Plan, step: Array, weights: dict[int, Array]) -> list[Array]:
@@ -192,7 +209,7 @@ class _Step:
         return merging.merge_specs(entry.state, entry.view) if self.merged else entry.state
 
     def stored_slots(self, index: int) -> State:
-        return {key: x for key, x in self.arrays[index].items() if key not in ("mask", "carry")}
+        return {key: x for key, x in self.arrays[index].items() if key not in OWN_ARRAYS}
 
     def slots(self, index: int) -> State:
         """As the rule sees them."""
@@ -238,7 +255,7 @@ class _Step:
         xp, entries = self.xp, self.plan.entries
         for i in indices:
             for key, spec in self.specs(i).items():
-                if spec.is_copy:
+                if spec.is_copy and spec.slot:
                     copy = spec.initial(xp, self.params[i], entries[i].view)
                     old = self.arrays[i][key]
                     self.arrays[i][key] = xp.where(self.state.counts[i] == 0, copy, old)
@@ -249,19 +266,20 @@ class _Step:
         for table, mask in zip(tables, masks, strict=True):
             table["mask"] = mask
 
-    def advance_run(self, sharers: Sequence[int]) -> None:
+    def advance_run(self, sharers: Sharers) -> None:
         """Advance the slots of the run that these entries share."""
-        xp, entries = self.xp, self.plan.entries
-        self.compute_scalars(sharers)
+        xp, entries, first = self.xp, self.plan.entries, sharers.indices[0]
+        self.compute_scalars(sharers.indices)
 
         def summands(i: int) -> State:
             slots, c = {} if entries[i].view else self.slots(i), self.scalars_for([i])
             return entries[i].rule.summands(xp, self.grad(i), self.param(i), slots, c)
 
-        rule, real = entries[sharers[0]].rule, xp.dtype(self.state.counters.lr)
-        present = (i for i in sharers if self.grads[i] is not None)
+        rule, real = entries[first].rule, xp.dtype(self.state.counters.lr)
+        present = (i for i in sharers.indices if self.grads[i] is not None)
         sums = phases.add_up(xp, rule, map(summands, present), real)
-        c = _typed(xp, self.scalars_for(sharers[:1]), real)
+        rate = functools.reduce(xp.maximum, (xp.real(self.rate(x)) for x in sharers.routes))
+        c = _typed(xp, phases.scalars(xp, rule, rate, self.state.counts[first], self.run), real)
         for key, x in phases.advance_run(xp, rule, sums, c).items():
             self.run[key] = self.verdict.keep(xp, xp.astype(x, real), self.run[key])
 
@@ -271,7 +289,7 @@ class _Step:
         self.compute_scalars(indices)
         matrices = []
         for i in indices:
-            if isinstance(entries[i].rule, MatrixRule):
+            if entries[i].batched:
                 matrices.append(i)
             elif entries[i].view:
                 self.finish(self.update_chunk([i]))
@@ -402,6 +420,14 @@ class _Step:
         for i in pruned:
             stays = self.arrays[i]["mask"] | ~self.ok
             self.deltas[i] = xp.where(stays, self.delta(i), -self.param(i))
+
+    def average(self) -> None:
+        """Also of the parameters that had no gradient."""
+        xp, plan = self.xp, self.plan
+        for i, arrays in enumerate(self.arrays):
+            weights = self.params[i], self.delta(i), arrays.get("mask")
+            new = moved_average(xp, plan, self.state, i, *weights)
+            arrays[AVERAGE] = self.verdict.keep(xp, new, arrays[AVERAGE])
 
     def counters(self, norm: Array) -> Counters:
         xp, before = self.xp, self.state.counters

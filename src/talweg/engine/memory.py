@@ -9,7 +9,6 @@ from talweg.engine.buckets import stack_bytes
 from talweg.engine.plan import Entry
 from talweg.engine.rendering import format_bytes
 from talweg.pruning import Prune
-from talweg.rules.base import MatrixRule
 
 _CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 _BUCKET_BYTES = {
@@ -48,7 +47,7 @@ def workspace_bytes(
     stacks = [
         (stack_bytes(entry, stack), shape[0])
         for entry in entries
-        if isinstance(entry.rule, MatrixRule)
+        if entry.batched
         for stack, shape in enumerate(entry.stacks)
     ]
     largest_block = max((size // blocks for size, blocks in stacks), default=0)
@@ -71,7 +70,7 @@ def check_fits(entries: Sequence[Entry], capacity: float, workspace: int | None 
     needed = sum(entry.state_bytes for entry in entries) + workspace
     if needed > capacity and worst.view:
         raise TooLarge(
-            f"{type(worst.rule).__name__} would need {format_bytes(needed)} of memory, and there "
+            f"{worst.rule.title} would need {format_bytes(needed)} of memory, and there "
             f"is {format_bytes(capacity)}. The most goes to {worst.name} {worst.parameter.shape}. "
             f"Lower block_size (now {worst.view.block_size}), or give it another rule in overrides."
         )

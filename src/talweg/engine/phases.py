@@ -7,7 +7,7 @@ from talweg.engine import narrow
 from talweg.engine.state import run_key
 from talweg.ops import Array, Ops
 from talweg.recipe import Recipe
-from talweg.rules.base import Preconditioner, Rule, Scalars, State
+from talweg.rules.base import Rule, Scalars, State
 
 
 class Verdict(NamedTuple):
@@ -62,13 +62,21 @@ def advance_run(xp: Ops, rule: Rule, sums: State, c: Scalars) -> State:
 
 def observe(xp: Ops, rule: Rule, grad: Array, state: State, c: Scalars) -> State:
     """The slots that change before a refresh."""
-    return rule.observe(xp, grad, state, c) if isinstance(rule, Preconditioner) else {}
+    return rule.observe(xp, grad, state, c) if rule.refreshed else {}
 
 
-def refresh(xp: Ops, rule: Preconditioner, state: State, c: Scalars) -> tuple[State, Array]:
+def refresh(xp: Ops, rule: Rule, state: State, c: Scalars) -> tuple[State, Array]:
     """A rule's refresh, in full precision: under TF32 no iterative root converges."""
     with xp.full_precision() as exact:
         return rule.refresh(exact, state, c)
+
+
+def average(xp: Ops, old: Array, param: Array, delta: Array, stored_as: str, share: Array) -> Array:
+    """The average of a parameter, moved by `share` of the way to the weight that will be stored."""
+    weight = (
+        param + delta if stored_as == xp.dtype(param) else xp.round_to(param + delta, stored_as)
+    )
+    return old + share * (weight - old)
 
 
 def finish(

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Self
+from typing import NamedTuple, Self
 
 from talweg.engine.narrow import Codes
 from talweg.engine.parameters import Parameter
@@ -13,7 +13,8 @@ from talweg.engine.state import ArraySpec, Storage, codes_of, parameter_state
 from talweg.layout import Shape, View
 from talweg.ops import work_dtype
 from talweg.recipe import Recipe
-from talweg.rules.base import Preconditioner, Rule, Slot
+from talweg.recipe.needs import Needs, needs_of
+from talweg.rules.base import Rule, Slot
 
 _DTYPES = ("float64", "float32", "bfloat16", "float16")
 
@@ -28,12 +29,14 @@ class Entry:
     pruned: bool
     kahan: bool
     storage: Storage = Storage()  # noqa: RUF009 (it is a tuple)
+    averaged: bool = False
 
     @classmethod
     def of(
         cls, recipe: Recipe, parameter: Parameter, route: Route, rule: Rule, pruned: bool
     ) -> Self:
-        return cls(parameter, route, rule, pruned, recipe.kahan, Storage.of(recipe, parameter))
+        storage, averaged = Storage.of(recipe, parameter), recipe.average is not None
+        return cls(parameter, route, rule, pruned, recipe.kahan, storage, averaged)
 
     def __post_init__(self) -> None:
         if self.parameter.dtype not in _DTYPES:
@@ -41,6 +44,7 @@ class Entry:
                 f"{self.name} is {self.parameter.dtype}, and only these types can be trained: "
                 + ", ".join(_DTYPES)
             )
+        needs_of(self.rule)  # which refuses a rule that breaks the contract
 
     @property
     def name(self) -> str:
@@ -56,9 +60,18 @@ class Entry:
         """Whether the parameter has a Kahan carry."""
         return self.kahan and self.parameter.dtype != self.dtype
 
+    @cached_property
+    def needs(self) -> Needs:
+        return needs_of(self.rule)
+
+    @cached_property
+    def batched(self) -> bool:
+        """Whether its rule is one for matrices, whose blocks are batched across parameters."""
+        return self.rule.companion() is not None
+
     @property
     def preconditioned(self) -> bool:
-        return isinstance(self.rule, Preconditioner) and self.view is not None
+        return bool(self.rule.refreshed) and self.view is not None
 
     @cached_property
     def view(self) -> View | None:
@@ -80,7 +93,7 @@ class Entry:
     @cached_property
     def state(self) -> Mapping[str, ArraySpec]:
         """The parameter's arrays of state, by key."""
-        extras = {"pruned": self.pruned, "compensated": self.compensated}
+        extras = {"pruned": self.pruned, "compensated": self.compensated, "averaged": self.averaged}
         return parameter_state(self.parameter, self.rule, self.view, self.storage, **extras)
 
     @cached_property
@@ -100,6 +113,13 @@ class Entry:
     @property
     def state_bytes(self) -> int:
         return sum(spec.nbytes for spec in self.state.values())
+
+
+class Sharers(NamedTuple):
+    """The entries that share one rule's slots of the run. One of `routes` has their top rate."""
+
+    indices: list[int]
+    routes: list[Route]
 
 
 @dataclass(frozen=True)
@@ -124,13 +144,18 @@ class Plan:
         return [entry.parameter for entry in self.entries]
 
     @cached_property
-    def run_sharers(self) -> list[list[int]]:
+    def run_sharers(self) -> list[Sharers]:
         """For each rule that has slots of the run, the entries that share them."""
         by_name: dict[str, list[int]] = {}
         for index, entry in enumerate(self.entries):
             if entry.stacks and entry.rule.run_slots():
                 by_name.setdefault(entry.rule.name, []).append(index)
-        return list(by_name.values())
+
+        def fastest(indices: list[int]) -> list[Route]:
+            routes = sorted((self.entries[i].route for i in indices), key=lambda x: x.lr_scale)
+            return list({route.unscaled: route for route in routes}.values())
+
+        return [Sharers(indices, fastest(indices)) for indices in by_name.values()]
 
     def pruned(self) -> Iterator[tuple[int, Entry]]:
         return ((index, entry) for index, entry in enumerate(self.entries) if entry.pruned)

@@ -152,6 +152,12 @@ def explain(
     return Explanation(rows, workspace, moment.step, auto_rate, weight_scale)
 
 
+def run_stats(run: Mapping[str, Any]) -> dict[str, Any]:
+    """The numbers that rules keep for the whole run, such as "prodigy d", if there are any."""
+    numbers = {key: float(x) for key, x in sorted(run.items()) if key != weight_scale.KEY}
+    return {"run": numbers} if numbers else {}
+
+
 def sparsity_stats(kept: Mapping[str, int], sizes: Mapping[str, int]) -> dict[str, Any]:
     """The share of pruned weights among the tensors that are pruned, and in each of them."""
     if not kept:
@@ -176,7 +182,7 @@ def _row(
         name=entry.name,
         shape=parameter.shape,
         role=parameter.role,
-        rule=type(entry.rule).__name__,
+        rule=entry.rule.title,
         layout=parameter.layout.axes,
         blocks=" + ".join(f"{shape[0]} of {format_shape(shape[1:])}" for shape in stacks),
         state_bytes=held,

@@ -4,15 +4,14 @@ import glob
 import json
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import replace
 
-from talweg._config import hints, suggest
+from talweg._config import suggest
 from talweg._warnings import warn
 from talweg.engine.parameters import Parameter, listed, warn_unmatched
 from talweg.engine.routing import Route, is_pruned, split
 from talweg.recipe import Recipe
 from talweg.recipe.overrides import OWN_KEYS, arguments_for
-from talweg.rules.base import MatrixRule, Rule
+from talweg.rules.base import Rule
 
 Routed = Sequence[tuple[Parameter, Route]]
 
@@ -25,8 +24,8 @@ def check_routes(recipe: Recipe, parameters: Sequence[Parameter], routes: Sequen
     main = [found for found in routes if found.override is None]
     if main and all(found.companion for found in routes):
         warn(
-            f"no parameter is a hidden weight matrix, so none takes {_name(recipe.rule)}; "
-            f"all take {_name(rules[main[0]])}"
+            f"no parameter is a hidden weight matrix, so none takes {recipe.rule.title}; "
+            f"all take {rules[main[0]].title}"
         )
     for pattern in recipe.tables:
         _check_table(recipe, pattern, [(p, x) for p, x in routed if p.matches(pattern)], rules)
@@ -40,17 +39,19 @@ def _check_table(recipe: Recipe, pattern: str, routed: Routed, rules: dict[Route
     for found in dict.fromkeys(x for _, x in routed):
         rule, members = rules[found], [p for p, x in routed if x == found]
         try:
-            replace(rule, **arguments_for(rule, table))
+            rule.with_checked_settings(**arguments_for(rule, table))
         except ValueError as error:
             raise type(error)(f"{where}, for {members[0].name}: {error}") from None
         before = found._replace(companion=False).follow(recipe, recipe.rule)
-        for key in sorted(table.keys() - {*OWN_KEYS, *hints(type(rule)), *hints(type(before))}):
+        for key in sorted(
+            table.keys() - {*OWN_KEYS, *rule.setting_types(), *before.setting_types()}
+        ):
             missed[key] += [(parameter, rule) for parameter in members]
     for key, pairs in missed.items():
         rule = pairs[0][1]
-        problem = f"{where}: {_name(rule)} has no argument {key!r}"
+        problem = f"{where}: {rule.title} has no argument {key!r}"
         if len(pairs) == len(routed):
-            raise ValueError(f"{problem}; {suggest(key, hints(type(rule)))}")
+            raise ValueError(f"{problem}; {suggest(key, rule.setting_types())}")
         warn(f"{problem}, so that does not reach {listed([p.name for p, _ in pairs])}")
     if "split" in table and routed and all(p.role == "vector" for p, _ in routed):
         raise ValueError(f"{where}: split needs a matrix, and the pattern matches only vectors")
@@ -63,7 +64,7 @@ def _check_splits(recipe: Recipe, routed: Routed, rules: dict[Route, Rule]) -> N
         asked = layout.parts and layout is not parameter.layout
         if asked and (view := rules[found].view(layout)) and view.parts != layout.parts:
             raise ValueError(
-                f"overrides: {_name(rules[found])} cannot split {parameter.name}; only Muon, SOAP "
+                f"overrides: {rules[found].title} cannot split {parameter.name}; only Muon, SOAP "
                 "and Shampoo treat the parts of a matrix by themselves"
             )
 
@@ -74,9 +75,9 @@ def _warn_of_guesses(recipe: Recipe, routed: Routed, rules: dict[Route, Rule]) -
     A matrix rule treats a matrix and its transpose alike. A split and structured pruning do not.
     """
     structured = recipe.prune and (recipe.prune.block or recipe.prune.pattern)
-    unnamed, unclear = [], []
+    unnamed, unclear, for_matrices = [], [], {x for x in rules if rules[x].companion()}
     for parameter, found in routed:
-        as_matrix = isinstance(rules[found], MatrixRule)
+        as_matrix = found in for_matrices
         if parameter.doubt == "role" and as_matrix:
             unnamed.append((parameter, rules[found]))
         elif parameter.doubt in ("layout", "orientation") and (
@@ -87,7 +88,7 @@ def _warn_of_guesses(recipe: Recipe, routed: Routed, rules: dict[Route, Rule]) -
     if unnamed:
         warn(
             f"{listed([p.name for p, _ in unnamed])} came without names, so talweg cannot tell an "
-            f"embedding or a head from a hidden weight, and {_name(unnamed[0][1])} takes them all. "
+            f"embedding or a head from a hidden weight, and {unnamed[0][1].title} takes them all. "
             "Give the model too, as in Optimizer(model, recipe, groups=groups), or confirm it "
             'with roles={"param*": "hidden"}'
         )
@@ -116,7 +117,3 @@ def _confirmation(unclear: Sequence[Parameter], parameters: Sequence[Parameter])
         else:
             line |= {glob.escape(p.name): p.layout.axes for p in members}
     return line
-
-
-def _name(rule: Rule) -> str:
-    return type(rule).__name__

@@ -9,7 +9,7 @@ from talweg.engine.parameters import Parameter, unmatched, warn_unmatched
 from talweg.pruning import Prune, masks
 from talweg.recipe import Recipe
 from talweg.recipe.overrides import OWN_KEYS, arguments_for
-from talweg.rules.base import MatrixRule, Rule
+from talweg.rules.base import Rule
 
 
 class Route(NamedTuple):
@@ -51,8 +51,8 @@ class Route(NamedTuple):
         rule = main if self.override is None else recipe.replacements[self.override]
         changes = self.changes(recipe)
         rule = _changed(rule, changes)
-        if self.companion and isinstance(rule, MatrixRule):
-            rule = _changed(rule.companion(), changes)
+        if self.companion and (companion := rule.companion()):
+            rule = _changed(companion, changes)
         return rule if self.lr_scale == 1 else rule.with_settings(lr=rule.lr * self.lr_scale)
 
 
@@ -71,7 +71,7 @@ def find_route(recipe: Recipe, parameter: Parameter) -> Route:
     return Route(
         group=0,
         override=override,
-        companion=isinstance(rule, MatrixRule) and not suits,
+        companion=not suits and rule.companion() is not None,
         tables=tuple(pattern for pattern, x in tables.items() if x.keys() - OWN_KEYS.keys()),
         lr_scale=math.prod(_known(x.get("lr_scale", 1)) for x in tables.values()),
     )

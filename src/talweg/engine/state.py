@@ -20,10 +20,17 @@ from talweg.layout import Shape, View
 from talweg.ops import Array, Ops, host, work_dtype
 from talweg.ops.strips import STRIP, scales_shape
 from talweg.recipe import Recipe
+from talweg.recipe.needs import checked_slots
 from talweg.rules.base import Rule, Slot
 
 FORMAT_VERSION = 2
 """Of saved state, in every framework. The keys, shapes and types below are part of it."""
+
+AVERAGE = "weight_average"
+"""The key of a parameter's average over the steps, if the recipe keeps one."""
+
+OWN_ARRAYS = ("mask", "carry", AVERAGE)
+"""The keys of the arrays that are the engine's and no rule's. They are shaped like the weight."""
 
 LEAST_NARROW = 4096
 """A parameter with fewer weights keeps wide state, which costs little and is often sensitive."""
@@ -112,8 +119,9 @@ def parameter_state(
     *,
     pruned: bool,
     compensated: bool,
+    averaged: bool,
 ) -> Mapping[str, ArraySpec]:
-    """A parameter's arrays by key: its rule's slots, its pruning "mask" and its Kahan "carry".
+    """A parameter's arrays by key: its rule's slots, a pruning mask, a Kahan carry, an average.
 
     A slot's key is its name, with "_0", "_1" and so on if the view has several stacks.
     """
@@ -121,7 +129,7 @@ def parameter_state(
     shapes = (view.stacks if view else (parameter.shape,)) if parameter.layout.size else ()
     for stack, shape in enumerate(shapes):
         by_chance = _other_shaped(rule, len(shape))
-        for name, slot in rule.slots(shape).items():
+        for name, slot in checked_slots(rule, shape, stacked=view is not None).items():
             key = name if len(shapes) == 1 else f"{name}_{stack}"
             specs[key] = spec = ArraySpec(tuple(slot.shape), dtype, slot.fill, "other", name, stack)
             if spec.shape == shape and name not in by_chance:
@@ -133,6 +141,8 @@ def parameter_state(
     if compensated:
         carry = ArraySpec(parameter.shape, dtype, 0.0, "param")
         specs |= _encoded("carry", carry, storage.code_for_carry(parameter.dtype), by_row=False)
+    if averaged:
+        specs[AVERAGE] = ArraySpec(parameter.shape, dtype, "param", "param")
     return specs
 
 

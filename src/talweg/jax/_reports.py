@@ -29,7 +29,7 @@ class _Summary(NamedTuple):
     counts: jax.Array
     masks: dict[str, jax.Array]
     diagnostics: dict[str, jax.Array] | None
-    weight_scale: float
+    run: dict[str, float]
 
 
 def stats(state: PyTree, params: PyTree = None) -> dict[str, Any]:
@@ -42,7 +42,7 @@ def stats(state: PyTree, params: PyTree = None) -> dict[str, Any]:
     """
     optimizers, pruners = _find(state)
     if optimizers:
-        counts = optimizers[0].counters.stats()
+        counts = optimizers[0].counters.stats() | report.run_stats(optimizers[0].run)
         counts["root_failures"] = sum(int(run.counters.root_failures) for run in optimizers)
     else:
         counts = {"step": int(pruners[0].counters.step)}
@@ -82,7 +82,7 @@ def explain(
         kept, (optimizers, _) = _kept(_masks(state)), _find(state)
         for run in (run for run in optimizers[:1] if len(run.counts) == len(entries)):
             step, counts = int(run.counters.step), np.asarray(run.counts).tolist()
-            scale = run.weight_scale
+            scale = run.run.get(weight_scale.KEY, 0.0)
     if recipe.auto_rate and not scale and all(map(_has_values, leaves.arrays)):
         scale = float(weight_scale.measure(xp, plan.parameters, leaves.arrays, "float32"))
     rules = [entry.rule for entry in entries]
@@ -152,8 +152,8 @@ def _summarise(state: State) -> _Summary:
         name: one(*jax.tree.leaves(x)) for name, x in state.diagnostics.items()
     }
     counts = one(*jax.tree.leaves(state.counts))
-    scale = sum(float(one(x)) for x in jax.tree.leaves(state.run.get(weight_scale.KEY)))
-    return _Summary(Counters(*map(one, counters)), counts, kept, figures, scale)
+    run = {key: float(one(*jax.tree.leaves(x))) for key, x in state.run.items()}
+    return _Summary(Counters(*map(one, counters)), counts, kept, figures, run)
 
 
 def _masks(state: PyTree) -> dict[str, jax.Array]:

@@ -16,7 +16,7 @@ from talweg.engine.narrow import has_8_bits, is_scales
 from talweg.engine.parameters import describe
 from talweg.engine.plan import Entry, Plan
 from talweg.engine.routing import all_rules
-from talweg.engine.state import FORMAT_VERSION, ArraySpec
+from talweg.engine.state import AVERAGE, FORMAT_VERSION, OWN_ARRAYS, ArraySpec
 from talweg.engine.validation import check_entry, check_run, check_version, describe_view, misfit
 from talweg.jax import _rerouting
 from talweg.jax._names import name_of
@@ -26,7 +26,6 @@ from talweg.jax._tree import Leaves, PyTree
 from talweg.layout import Shape
 from talweg.ops import Array
 from talweg.recipe import Recipe
-from talweg.rules.base import MatrixRule
 
 _RECODING = "To change state_dtype, use talweg.jax.upgrade(state, tx.init(params), params=params)"
 
@@ -43,6 +42,7 @@ class State(NamedTuple):
         statistics: The other slots and any scales: by parameter, its `Treatment`, and then key.
         run: The slots of the whole run.
         diagnostics: If they are on, each parameter's three figures by its name. Otherwise None.
+        averages: A mirrored tree if the recipe has an `average`, else None.
     """
 
     format: dict[str, Array]
@@ -54,6 +54,7 @@ class State(NamedTuple):
     statistics: dict[str, dict[str, dict[str, Array]]]
     run: dict[str, Array]
     diagnostics: dict[str, Array] | None = None
+    averages: PyTree = None
 
 
 class PrunerState(NamedTuple):
@@ -77,7 +78,7 @@ class Held:
         """The parameter's, if anything that is held shows it."""
         if self.treatment and self.treatment.view:
             return self.treatment.view.shape
-        keys = (self.mirrored | {"mask", "carry"}) & self.arrays.keys()
+        keys = (self.mirrored | {*OWN_ARRAYS}) & self.arrays.keys()
         return next((self.arrays[key].shape for key in keys), None)
 
 
@@ -99,6 +100,7 @@ def build(plan: Plan, leaves: Leaves, state: OptimizerState) -> State:
     }
     masks = mirror("mask") if recipe.prune else None
     carries = mirror("carry") if recipe.kahan else None
+    averages = mirror(AVERAGE) if recipe.average else None
     by_axes = prunes_by_axes(recipe)
     statistics: Any = {
         entry.name: {str(Treatment.of(recipe, entry)): arrays}
@@ -109,12 +111,14 @@ def build(plan: Plan, leaves: Leaves, state: OptimizerState) -> State:
         recipe.state_dtype,
         *(x.get("state_dtype") for x in recipe.tables.values()),
     )
-    if leaves.is_placeholder and (by_axes or in_8_bits or any(x.view for x in _probes(recipe))):
+    if leaves.is_placeholder and (
+        by_axes or in_8_bits or any(map(_has_statistics, _probes(recipe)))
+    ):
         # `map_params` needs this structure to be a prefix of the real one, and a leaf is.
         statistics = jnp.zeros(())
     version = {f"version {FORMAT_VERSION}": jnp.full_like(state.counters.step, FORMAT_VERSION)}
     trees = slots, masks, carries, statistics
-    return State(version, state.counters, state.counts, *trees, state.run)
+    return State(version, state.counters, state.counts, *trees, state.run, averages=averages)
 
 
 def read(plan: Plan, state: State) -> OptimizerState:
@@ -176,6 +180,7 @@ def map_arrays(function: Callable[[str, str, str | None, Array], Any], state: St
         },
         masks=mirrored(state.masks, "mask"),
         carries=mirrored(state.carries, "carry"),
+        averages=mirrored(state.averages, AVERAGE),
         statistics=jax.tree.map_with_path(
             lambda at, x: function(at[0].key, at[2].key, None, x), state.statistics
         ),
@@ -237,10 +242,14 @@ def _checked(recipe: Recipe, entry: Entry, found: Held) -> dict[str, Array]:
 def _probes(recipe: Recipe) -> Iterator[Entry]:
     """A small matrix under each rule, and a vector under each that takes one."""
     for route, rule in all_rules(recipe).items():
-        shapes: list[Shape] = [(2, 3)] if isinstance(rule, MatrixRule) else [(2, 3), (2,)]
+        shapes: list[Shape] = [(2, 3)] if rule.companion() else [(2, 3), (2,)]
         for shape in shapes:
             parameter = describe(["probe"], shape, "float32", channels_last=True)
             yield Entry(parameter, route, rule, pruned=False, kahan=False)
+
+
+def _has_statistics(entry: Entry) -> bool:
+    return bool(entry.view) or any(spec.axes == "other" for spec in entry.state.values())
 
 
 def _mirrored_slots(recipe: Recipe) -> dict[str, list[str]]:

@@ -19,7 +19,6 @@ from talweg.jax._state import State
 from talweg.jax._tree import Leaves, PyTree
 from talweg.ops import Array
 from talweg.ops.jax import varying, xp
-from talweg.rules.base import Preconditioner
 
 # A batch is no quicker on a CPU, and each copy into or out of it is a kernel to compile, whereas
 # parameters of one shape that go singly share their kernels. Batches pay only for many parameters.
@@ -142,7 +141,8 @@ def _check_needs_no_params(settings: Settings, plan: Plan) -> None:
     for entry in plan.entries:
         reasons = {
             "diagnostics=True": settings.diagnostics,
-            type(entry.rule).__name__: entry.rule.reads_param or entry.rule.run_slots(),
+            entry.rule.title: entry.rule.reads_param or entry.rule.run_slots(),
+            "the average": entry.averaged,
             "auto_rate": plan.recipe.auto_rate,
             "pruning": entry.pruned,
             "Kahan compensation": entry.compensated,
@@ -155,7 +155,7 @@ def _check_needs_no_params(settings: Settings, plan: Plan) -> None:
 
 
 def _can_fail(plan: Plan) -> bool:
-    return plan.recipe.guarded or any(isinstance(e.rule, Preconditioner) for e in plan.entries)
+    return plan.recipe.guarded or any(entry.preconditioned for entry in plan.entries)
 
 
 def _capacity(params: Sequence[Array]) -> float:

@@ -8,7 +8,7 @@ from talweg.engine.plan import Entry
 from talweg.engine.routing import all_rules
 from talweg.layout import View
 from talweg.recipe import Recipe
-from talweg.rules.base import MatrixRule, Rule
+from talweg.rules.base import Rule
 
 _CUT = re.compile(
     r"(\S+)(?: #(\d+))? of \((.*)\) by axes \((.*)\) as \((.*?)\)"
@@ -35,7 +35,7 @@ class Treatment(NamedTuple):
         namesakes = [
             route
             for route, rule in all_rules(recipe).items()
-            if isinstance(rule, MatrixRule) and rule.name == entry.rule.name and not route.tables
+            if entry.batched and rule.name == entry.rule.name and not route.tables
         ]
         twin = namesakes.index(entry.route.plain) if entry.route.plain in namesakes else 0
         axes = entry.parameter.layout.axes if entry.pruned and prunes_by_axes(recipe) else ""
@@ -43,7 +43,9 @@ class Treatment(NamedTuple):
 
     @property
     def is_matrix_rule(self) -> bool:
-        return issubclass(Rule._members.get(self.rule, Rule), MatrixRule)
+        """Saved state has only the name. A wrapper's, as in "outer(inner)", goes by the last."""
+        innermost = self.rule.rstrip(")").rpartition("(")[2]
+        return Rule._members.get(innermost, Rule).companion is not Rule.companion
 
     def __str__(self) -> str:
         """Such as "soap of (4, 8) by axes (1, 0) as (1, 8, 4) in 4s"."""

@@ -183,6 +183,8 @@ def _paths(state: State) -> dict[str, tuple[Any, ...]]:
 def _from_format1(
     saved: Any, like: State, layouts: Mapping[str, str] | None, weights: Mapping[str, Array]
 ) -> State:
+    if like.averages is not None:
+        raise misfit("the recipe's average", "format 1 has none")
     _check_format1_routing(saved, like, layouts)
     named = {key: _child(_child(saved, "tally"), key) for key in Counters._fields}
     names = {"format": "format {}", "slots": "{}", "masks": "{} mask", "carries": "{} carry"}

@@ -3,6 +3,7 @@
 from talweg._extras import needs
 
 with needs("keras"):
+    from talweg.keras._averaged import Averaged
     from talweg.keras._monitor import Monitor
     from talweg.keras._optimizer import Optimizer
     from talweg.keras._pruner import Pruner
@@ -10,4 +11,13 @@ with needs("keras"):
     from talweg.keras._schedule import schedule
     from talweg.keras._train import train_step
 
-__all__ = ["Monitor", "Optimizer", "Pruner", "schedule", "stats", "to_sparse", "train_step"]
+__all__ = [
+    "Averaged",
+    "Monitor",
+    "Optimizer",
+    "Pruner",
+    "schedule",
+    "stats",
+    "to_sparse",
+    "train_step",
+]

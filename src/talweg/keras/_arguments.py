@@ -38,6 +38,8 @@ def check_arguments(recipe: Recipe, jit_compile: Jit, options: dict[str, Any]) -
         raise ValueError(
             f"Optimizer: jit_compile must be True, False or 'auto', got {jit_compile!r}"
         )
+    if recipe.averages and options.get("use_ema"):
+        raise ValueError("Optimizer: the recipe averages the weights already, so drop use_ema")
     if recipe.lazy and options.get("gradient_accumulation_steps"):
         raise ValueError(
             "Optimizer: gradient_accumulation_steps makes every gradient dense, so it does not go "

@@ -10,6 +10,7 @@ from talweg.engine import diagnostics, functional
 from talweg.engine.counters import Counters
 from talweg.engine.functional import OptimizerState
 from talweg.engine.plan import Plan
+from talweg.engine.state import AVERAGE
 from talweg.keras._parameters import Variable
 from talweg.keras._state import flatten
 from talweg.ops import Array, Ops
@@ -132,8 +133,14 @@ class PureExecutor(Executor):
             arrays, mask = new.arrays[index], new.arrays[index].get("mask")
             unmoved = 0.0 if mask is None else xp.where(mask, 0.0, -params[index])
             deltas[index] = xp.where(flag, unmoved, deltas[index])
-            for key in arrays.keys() - {"mask"}:
+            for key in arrays.keys() - {"mask", AVERAGE}:
                 arrays[key] = xp.where(flag, old.arrays[index][key], arrays[key])
+            if AVERAGE in arrays:
+                again = functional.moved_average(
+                    xp, plan, old, index, params[index], deltas[index], mask
+                )
+                applied = new.counters.step > old.counters.step
+                arrays[AVERAGE] = xp.where(flag & applied, again, arrays[AVERAGE])
             own = np.arange(len(params)) == index
             new = new._replace(counts=xp.where(flag & own, old.counts, new.counts))
         return deltas, new

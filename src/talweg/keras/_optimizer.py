@@ -9,11 +9,11 @@ import keras
 import numpy as np
 
 from talweg._config import convert
-from talweg.engine import report, weight_scale
+from talweg.engine import averages, report, weight_scale
 from talweg.engine.counters import Counters
 from talweg.engine.diagnostics import Diagnostics, not_asked_for
 from talweg.engine.parameters import Hints
-from talweg.keras import _hooks, _loss_scale
+from talweg.keras import _averages, _hooks, _loss_scale
 from talweg.keras._arguments import OPTIONS, check_arguments
 from talweg.keras._backends import backend
 from talweg.keras._executor import Jit
@@ -76,7 +76,14 @@ class Optimizer(StatefulOptimizer):
     def stats(self) -> dict[str, Any]:
         """`step`, `lr`, `grad_norm`, `skipped` and `root_failures`, and the sparsity if pruned."""
         if self._executor is not None:
-            return self._settled().counters().stats() | sparsity_stats(self._pruned())
+            executor = self._settled()
+            run = {
+                k: keras.ops.convert_to_numpy(executor.value(x))
+                for k, x in executor.state.run.items()
+            }
+            return (
+                executor.counters().stats() | report.run_stats(run) | sparsity_stats(self._pruned())
+            )
         if self._pending is not None:
             return self._pending.saved.counters().stats()
         return Counters(lr=self.recipe.rate(host, self.recipe.rule, 0)).stats()
@@ -107,6 +114,25 @@ class Optimizer(StatefulOptimizer):
             rms = rms or weight_scale.measure(backend.xp, plan.parameters, params, "float32")
             moment = moment._replace(weight_scale=float(keras.ops.convert_to_numpy(rms)))
         return report.explain(plan.entries, executor.paths(), accelerated, kept, moment)
+
+    @contextmanager
+    def averaged(self) -> Iterator[None]:
+        """A context in which the variables hold their averages, to be evaluated or exported.
+
+        The weights always come back as they were. The optimiser refuses to step, save or load in
+        between. Within `fit`, use the callback `Averaged`.
+        """
+        if not self.recipe.averages:
+            raise averages.none_kept()
+        if self._swapped or self._executor is None:
+            yield
+            return
+        with _averages.swapped_in(self._settled()):
+            self._swapped = True
+            try:
+                yield
+            finally:
+                self._swapped = False
 
     def _pruned(self) -> dict[str, Array]:
         """The present value of each pruned variable, by name."""
@@ -144,6 +170,7 @@ class Optimizer(StatefulOptimizer):
         self, grads: Sequence[Any], variables: Sequence[Variable]
     ) -> tuple[list[Array], list[Variable]]:
         """The first thing that `apply` does, and so the place to check what it was given."""
+        self._check_not_swapped("step")
         grads, variables = super()._filter_empty_gradients(grads, variables)
         grads = list(map(backend.as_gradient, grads, variables))  # torch 2.6 cannot compile a zip
         for grad, variable in zip(grads, variables, strict=True):

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import keras
 import numpy as np
 
-from talweg.engine import memory
+from talweg.engine import averages, memory
 from talweg.engine.diagnostics import FIGURES, UNMEASURED
 from talweg.engine.narrow import has_8_bits
 from talweg.engine.parameters import Parameter
@@ -55,6 +55,7 @@ class StatefulOptimizer(keras.optimizers.Optimizer):
         self._executor: Executor | None = None
         self._pending: _Pending | None = None
         self._deserialised = False  # whether it came from a file, whose layers may now be frozen
+        self._swapped = False  # whether the variables hold their averages
         self._applied = False  # whether a step was taken or traced
         self._first_rate = 1.0 if isinstance(recipe.rule.lr, Schedule) else float(recipe.rule.lr)
         rate = ArraySpec((), backend.real(), self._first_rate)
@@ -161,9 +162,14 @@ class StatefulOptimizer(keras.optimizers.Optimizer):
         executor.settle()
         return executor
 
+    def _check_not_swapped(self, action: str) -> None:
+        if self._swapped:
+            raise averages.while_swapped(action)
+
     # Saving and loading
 
     def save_own_variables(self, store: Any) -> None:
+        self._check_not_swapped("save")
         records = []
         if self._executor is not None:
             executor = self._settled()
@@ -182,6 +188,7 @@ class StatefulOptimizer(keras.optimizers.Optimizer):
 
         State of another recipe is refused, and changes nothing. Before `build`, state is kept.
         """
+        self._check_not_swapped("load")
         saved = Saved.read(store, self._first_rate)
         if saved is None or len(saved.arrays) == HEAD:
             if self.stats()["step"]:

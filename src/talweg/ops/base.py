@@ -1,9 +1,11 @@
 """What a namespace offers, spelled for a library that follows NumPy's names."""
 
+import copy
+import functools
 import math
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, Self, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -119,11 +121,13 @@ class Ops:
 
     def one_minus_power(self, base: Array, exponent: Array) -> Array:
         """1 − base^exponent for base ≥ 0, without the cancellation near base = 1."""
-        if isinstance(base, int | float):  # take the logarithm in float64, whatever `lib` has
-            log = math.log(max(base, 1e-30))
-        else:
-            log = self.log(self.maximum(self.real(base), 1e-30))
-        return -self.expm1(self.real(exponent) * log)
+        return -self.expm1(self.real(exponent) * self.log_of_beta(base))
+
+    def log_of_beta(self, beta: Array) -> Array:
+        """Finite at 0. That of a Python number is taken in float64, whatever `lib` has."""
+        if isinstance(beta, int | float):
+            return math.log(max(beta, 1e-30))
+        return self.log(self.maximum(self.real(beta), 1e-30))
 
     # Reductions
 
@@ -151,6 +155,27 @@ class Ops:
     def norm(self, x: Array) -> Array:
         """The Frobenius norm of each matrix."""
         return self.sqrt(self.sum(x * x, (-2, -1)))
+
+    def totals(self, *arrays: Array) -> Sequence[Array]:
+        """In a rule's `update`: the sum of each array over the parameter, with all of its shards.
+
+        Under a rule that has a view, it is the sum over each block. Each call costs a pass over
+        the weights, so ask for several sums at once.
+        """
+        return [self.sum(x) for x in arrays]
+
+    def with_totals(self, totals: Callable[..., Sequence[Array]]) -> Self:
+        """This namespace, with another way to find `totals`."""
+        twin = copy.copy(self)
+        vars(twin)["totals"] = totals
+        return twin
+
+    @functools.cached_property
+    def on_stacks(self) -> Self:
+        """This namespace as a rule with a view is given it."""
+        return self.with_totals(
+            lambda *arrays: [self.sum(x, tuple(range(1, len(x.shape)))) for x in arrays]
+        )
 
     # For narrow state. `ops.strips` says what a strip is.
 

@@ -65,11 +65,15 @@ class TorchOps(Ops):
     def maximum(self, a: Array, b: Array) -> Array:
         if isinstance(a, torch.Tensor) and isinstance(b, torch.Tensor):
             return torch.maximum(a, b)  # unlike `clamp`, it takes a CPU scalar on any device
+        if not isinstance(a, torch.Tensor) and not isinstance(b, torch.Tensor):
+            return max(a, b)
         return torch.clamp(a, min=b) if isinstance(a, torch.Tensor) else torch.clamp(b, min=a)
 
     def minimum(self, a: Array, b: Array) -> Array:
         if isinstance(a, torch.Tensor) and isinstance(b, torch.Tensor):
             return torch.minimum(a, b)
+        if not isinstance(a, torch.Tensor) and not isinstance(b, torch.Tensor):
+            return min(a, b)
         return torch.clamp(a, max=b) if isinstance(a, torch.Tensor) else torch.clamp(b, max=a)
 
     def where(self, condition: Array, a: Array, b: Array) -> Array:

@@ -16,7 +16,9 @@ from talweg.race.loading import load_object
 from talweg.race.steppers import Loss, Stepper, TalwegStepper, TorchStepper
 from talweg.recipe import Recipe, auto, load
 from talweg.recipe.recipe import as_recipe
-from talweg.rules import AdamW, Rule
+from talweg.rules import AdamW, Rule, Wrapper
+from talweg.rules.base import settings_of
+from talweg.rules.naming import named_rule
 
 BASELINE = "torch-adamw"
 AUTO = "auto"
@@ -83,15 +85,18 @@ class RecipeEntrant(Tunable):
 
     @property
     def arguments(self) -> Mapping[str, Any]:
-        return vars(self.recipe.rule)
+        return settings_of(self.recipe.rule)
 
     @property
     def defaults(self) -> Hyperparameters:
-        return Hyperparameters.of(_defaults(type(self.recipe.rule)))
+        rule = self.recipe.rule
+        while isinstance(rule, Wrapper):
+            rule = rule.rule
+        return Hyperparameters.of(_defaults(type(rule)))
 
     def tuned(self, setting: Hyperparameters) -> Self:
         """The overrides' rates change by the same factor as the main rule's."""
-        rule = replace(self.recipe.rule, **setting.changes_to(self.arguments))
+        rule = self.recipe.rule.with_checked_settings(**setting.changes_to(self.arguments))
         before = self.hyperparameters.lr
         scale = setting.lr / before if setting.lr and before else 1
         overrides = dict(self.recipe.overrides or {})
@@ -198,7 +203,7 @@ def line_up(
     return list(named.values())
 
 
-def _entrant(entry: EntrantSpec, known: Mapping[str, Rule | Recipe]) -> Entrant:
+def _entrant(entry: EntrantSpec, known: Mapping[str, Rule]) -> Entrant:
     if isinstance(entry, str | Path):
         return _named(str(entry), known)
     if isinstance(entry, Recipe):
@@ -213,11 +218,11 @@ def _entrant(entry: EntrantSpec, known: Mapping[str, Rule | Recipe]) -> Entrant:
     raise ValueError(f"{entry!r:.80} is not a rule, a recipe or a torch.optim.Optimizer class")
 
 
-def _named(text: str, known: Mapping[str, Rule | Recipe]) -> Entrant:
+def _named(text: str, known: Mapping[str, Rule]) -> Entrant:
     if (name := text.lower()) == AUTO and name not in Rule._members:
         return AutoEntrant(name)
-    if name in known or name in Rule._members:
-        return RecipeEntrant(name, _clipped(known.get(name) or Rule._members[name]()))
+    if rule := named_rule(name, known):
+        return RecipeEntrant(name, _clipped(rule))
     if name.endswith(RECIPE_SUFFIXES) or Path(text).is_file():
         return RecipeEntrant(Path(text).name, load(text), as_written=True)
     if ":" in text or "." in text:
@@ -243,7 +248,7 @@ def _bind(factory: Factory) -> functools.partial[torch.optim.Optimizer]:
 
 
 def _scaled(rule: Rule, scale: float) -> Rule:
-    return rule if scale == 1 else replace(rule, lr=rule.lr * scale)
+    return rule if scale == 1 else rule.with_checked_settings(lr=rule.lr * scale)
 
 
 def _defaults(factory: Callable[..., Any]) -> dict[str, Any]:

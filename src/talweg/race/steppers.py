@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from time import perf_counter
 from typing import Any
 
@@ -39,6 +40,10 @@ class Stepper:
         """What the report says about the optimiser, as fields of a `Run`."""
         raise NotImplementedError
 
+    def averaged(self) -> AbstractContextManager[None]:
+        """A context in which the model has the weights to validate."""
+        return nullcontext()
+
     def scale_rates(self, factor: float) -> None:
         """Act as a torch scheduler, since a recipe's schedule cannot follow the clock."""
         for group, rate in self._rates:
@@ -62,6 +67,9 @@ class TalwegStepper(Stepper):
 
     def __call__(self, batch: Batch, weight: float) -> torch.Tensor:
         return self._step(batch)[0]  # which weighs the ranks by itself
+
+    def averaged(self) -> AbstractContextManager[None]:
+        return self._optimizer.averaged() if self._optimizer.recipe.averages else nullcontext()
 
     def facts(self) -> dict[str, Any]:
         explanation = self._optimizer.explain()

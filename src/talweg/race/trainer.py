@@ -90,7 +90,7 @@ class Trainer:
     @contextmanager
     def _evaluating(self) -> Iterator[None]:
         self._set_mode("eval")
-        with torch.no_grad():
+        with torch.no_grad(), self._stepper.averaged():
             yield
         self._set_mode("train")
 

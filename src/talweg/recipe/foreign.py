@@ -5,12 +5,11 @@ from typing import Any
 
 from talweg.rules import Adam, Rule
 
-_SLOTS = {"exp_avg": "m", "exp_avg_sq": "v"}
+_SLOTS = {"exp_avg": "m", "exp_avg_sq": "v", "max_exp_avg_sq": "v_max"}
 _EXECUTION = ("foreach", "fused", "capturable", "differentiable")
-_REFUSED = ("amsgrad", "maximize")
 
 
-def settings(group: Mapping[str, Any], scheduled: bool) -> dict[str, Any]:
+def settings(group: Mapping[str, Any], rule: Rule, scheduled: bool) -> dict[str, Any]:
     """What carries over from a saved group. A recipe that is `scheduled` replaces its scheduler."""
     if "amsgrad" not in group:
         raise ValueError(
@@ -18,7 +17,11 @@ def settings(group: Mapping[str, Any], scheduled: bool) -> dict[str, Any]:
             f"have the keys {', '.join(sorted(group))}"
         )
     check_group(group)
-    dropped = (*_EXECUTION, *_REFUSED, "decoupled_weight_decay")
+    if bool(group["amsgrad"]) != (ours := getattr(rule, "amsgrad", False)):
+        raise ValueError(
+            f"the saved state has amsgrad={group['amsgrad']}, and the recipe's rule has amsgrad={ours}"
+        )
+    dropped = (*_EXECUTION, "amsgrad", "maximize", "decoupled_weight_decay")
     kept = {key: value for key, value in group.items() if key not in dropped}
     kept["weight_decay"] = float(kept["weight_decay"])
     if scheduled:
@@ -35,7 +38,7 @@ def take_over(state: dict[str, Any], rule: Rule, name: str) -> None:
     for key in [key for key in (*_SLOTS, "momentum_buffer") if key in state]:
         if not isinstance(rule, Adam):
             raise ValueError(
-                f"the state of {name} has {key!r}, which {type(rule).__name__} would ignore; its "
+                f"the state of {name} has {key!r}, which {rule.title} would ignore; its "
                 "own slots are beside it, under their names in talweg"
             )
         if key in _SLOTS:
@@ -47,15 +50,18 @@ def check_group(group: Mapping[str, Any], rule: Rule | None = None) -> None:
     key = "decoupled_weight_decay"
     if key in group and isinstance(rule, Adam) and group[key] != rule.decoupled:
         raise ValueError(f"a parameter group has {key}={group[key]}; choose Adam or AdamW instead")
-    for key in _REFUSED:
-        if group.get(key):
-            raise ValueError(f"a parameter group has {key}=True, which talweg does not offer")
+    if group.get("maximize"):
+        raise ValueError("a parameter group has maximize=True, which talweg does not offer")
+    if group.get("amsgrad") and rule and "amsgrad" not in rule.setting_types():
+        raise ValueError(f"a parameter group has amsgrad=True, which {rule.title} does not offer")
 
 
 def differences(group: Mapping[str, Any], rule: Rule) -> Iterator[str]:
     """Why `rule` would not go on as the saved optimiser would have."""
     if not isinstance(rule, Adam):
         yield f"its rule was torch.optim's Adam or AdamW and is now {rule.name}"
+    elif bool(group["amsgrad"]) != rule.amsgrad:
+        yield f"its amsgrad was {group['amsgrad']} and is now {rule.amsgrad}"
     elif (
         group["weight_decay"]
         and group.get("decoupled_weight_decay", rule.decoupled) != rule.decoupled

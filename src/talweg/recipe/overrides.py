@@ -1,7 +1,6 @@
 """A recipe's overrides: rules that replace the main one, and tables that change its settings."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import replace
 from typing import Any, Literal, TypeAlias, get_args
 
 from talweg._config import (
@@ -11,10 +10,9 @@ from talweg._config import (
     as_table,
     check_keys,
     convert,
-    hints,
     suggest,
 )
-from talweg.rules.base import MatrixRule, Rule
+from talweg.rules.base import Rule
 
 Role: TypeAlias = Literal["hidden", "embedding", "head", "vector"]
 
@@ -52,16 +50,16 @@ def check_pattern(pattern: str, setting: str) -> None:
 
 def with_companions(rules: Iterable[Rule]) -> list[Rule]:
     rules = list(rules)
-    return rules + [rule.companion() for rule in rules if isinstance(rule, MatrixRule)]
+    return rules + [companion for rule in rules if (companion := rule.companion())]
 
 
 def arguments_for(rule: Rule, table: Table) -> dict[str, Any]:
     """The part of a table that this rule takes."""
-    return {key: x for key, x in table.items() if key in hints(type(rule))}
+    return {key: x for key, x in table.items() if key in rule.setting_types()}
 
 
 def _table(given: Table, rules: list[Rule], where: str) -> Table:
-    known = dict.fromkeys([*OWN_KEYS, *(key for rule in rules for key in hints(type(rule)))])
+    known = dict.fromkeys([*OWN_KEYS, *(key for rule in rules for key in rule.setting_types())])
     table = as_table(given, known)
     if not table:
         raise WrongType(f"{where} is empty: give it a rule's name, or the settings to change")
@@ -74,10 +72,10 @@ def _value(key: str, value: Any, rules: list[Rule], where: str) -> Any:
     if key in OWN_KEYS:
         return convert(value, OWN_KEYS[key], f"{where}: {key}")
     errors = []
-    for rule in (rule for rule in rules if key in hints(type(rule))):
+    for rule in (rule for rule in rules if key in rule.setting_types()):
         try:
-            converted = convert(value, hints(type(rule))[key], f"{where}: {key}")
-            return getattr(replace(rule, **{key: converted}), key)
+            converted = convert(value, rule.setting_types()[key], f"{where}: {key}")
+            return getattr(rule.with_checked_settings(**{key: converted}), key)
         except ValueError as error:
             errors.append(error)
     raise errors[0]

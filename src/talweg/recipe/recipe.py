@@ -18,14 +18,17 @@ from talweg._config import (
     hints,
     suggest,
 )
+from talweg.averaging import Average
 from talweg.clipping import Clip
 from talweg.ops import Array, Ops
 from talweg.pruning import Prune
 from talweg.recipe import files
 from talweg.recipe.auto_rate import AutoRate
+from talweg.recipe.needs import needs_of
 from talweg.recipe.overrides import StateDtype, Table, checked, with_companions
 from talweg.recipe.presets import Preset
 from talweg.rules import SGD, Rule
+from talweg.rules.base import keeps_average
 from talweg.schedules.base import Schedule, evaluate
 
 FORMAT_VERSION = 1
@@ -58,6 +61,7 @@ class Recipe(Config):
         state_dtype: How momenta and second moments are kept between steps. The arithmetic stays
             in float32, and so does the state of a parameter with fewer than 4,096 weights.
         wide_slots: The names of slots, such as "v", that stay in float32 all the same.
+        average: Keeps an average of the weights, to evaluate and to ship.
     """
 
     rule: Rule
@@ -73,6 +77,7 @@ class Recipe(Config):
     auto_rate: AutoRate | None = None
     state_dtype: StateDtype = "float32"
     wide_slots: tuple[str, ...] = ()
+    average: Average | None = None
 
     def _check(self) -> None:
         object.__setattr__(self, "overrides", checked(self.rule, self.overrides or {}))
@@ -87,12 +92,16 @@ class Recipe(Config):
             for name in sorted(set(self.wide_slots) - names):
                 choices = suggest(name, sorted(names))
                 raise ValueError(f"Recipe: wide_slots: no rule has a slot {name!r}; {choices}")
+        if self.lazy and self.average:
+            raise ValueError("Recipe: lazy=True cannot serve an average, which moves every row")
         for rule in rules:
-            if self.lazy and rule.run_slots():
+            if self.lazy and (rule.run_slots() or needs_of(rule).totals):
                 raise ValueError(
-                    f"Recipe: lazy=True cannot serve {type(rule).__name__}, which sums over all "
-                    "the weights in every step"
+                    f"Recipe: lazy=True cannot serve {rule.title}, which needs all the weights in "
+                    "every step"
                 )
+            if self.average and keeps_average(rule):
+                raise ValueError(f"Recipe: {rule.title} has an average of its own; drop `average`")
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Recipe) and self._identity() == other._identity()
@@ -147,6 +156,12 @@ class Recipe(Config):
         """Whether non-finite steps are skipped."""
         return self.clip is not None if self.skip_nonfinite is None else self.skip_nonfinite
 
+    @property
+    def averages(self) -> bool:
+        """Whether there are averaged weights to evaluate: its `average`, or a rule's own."""
+        rules = with_companions([self.rule, *self.replacements.values()])
+        return self.average is not None or any(map(keeps_average, rules))
+
     def rate(self, xp: Ops, rule: Rule, step: Array) -> Array:
         """The rate of one of this recipe's rules at `step`."""
         lr = evaluate(xp, rule.lr, step)
@@ -179,9 +194,9 @@ def auto(steps: int, *, version: int = 1) -> Recipe:
 def preset(name: str, /, **arguments: Any) -> Recipe:
     """The recipe that reproduces another library's optimiser, from that library's own arguments.
 
-    The names are "torch.adam", "torch.adamw", "torch.sgd" and "torch.adafactor", the same four for
-    "optax" and "keras", "transformers.adafactor" and "transformer". An import path such as
-    "torch.optim.AdamW" will do as well. An argument that cannot be honoured is a ValueError.
+    The names are like "torch.adamw", "optax.lion" and "keras.rmsprop", and `talweg list` has them
+    all. An import path such as "torch.optim.AdamW" will do as well. An argument that cannot be
+    honoured is a ValueError.
     """
     arguments.pop("name", None)  # Keras' `get_config` includes the optimiser's own
     return Recipe(**Preset.from_dict({"name": name, **arguments}).parts())

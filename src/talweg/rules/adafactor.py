@@ -90,9 +90,9 @@ class Adafactor(Rule):
             shrunk=abs(1 - shrink) if self.shrink_by == "lr_first" else 1.0,
         )
 
-    def update(
+    def parts(
         self, xp: Ops, grad: Array, param: Array, state: State, c: Scalars
-    ) -> tuple[Array, State]:
+    ) -> tuple[Array, Array, State]:
         u, new = self._normalise(xp, grad, state, c)
         rate, shrink = c.rate, c.shrink
         if self.clip_threshold is not None:
@@ -103,7 +103,7 @@ class Adafactor(Rule):
         delta = rate * u
         if "m" in state:
             delta = new["m"] = average(state["m"], delta, c.beta1)
-        return -delta - shrink * param, new
+        return -delta, -shrink * param, new
 
     def _normalise(self, xp: Ops, grad: Array, state: State, c: Scalars) -> tuple[Array, State]:
         eps = epsilon(xp, grad) if self.eps[0] is None else c.eps

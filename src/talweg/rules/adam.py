@@ -6,7 +6,7 @@ from typing import ClassVar, Literal
 from talweg._config import NonNegative
 from talweg.layout import Shape
 from talweg.ops import Array, Ops
-from talweg.rules.base import Rule, Scalars, Slot, State, average, decay_scalars, with_l2
+from talweg.rules.base import Rule, Scalars, Slot, State, average, decay_scalars, is_zero, with_l2
 from talweg.schedules.base import Beta, Rate
 
 
@@ -18,6 +18,13 @@ class Adam(Rule):
         θ ← θ − lr·m̂/(√v̂ + ε),   m̂ = m/(1 − β1^t),   v̂ = v/(1 − β2^t)
 
     Keras and the Transformer paper add ε to √v before its correction: `eps_on="raw"`.
+
+    Args:
+        amsgrad: Divide by the largest v so far (Reddi et al., arXiv 1904.09237). torch and Keras
+            compare the "raw" values of v, and optax the "corrected" ones: that is `max_of`.
+        eps_root: Added to v̂ under the root. Set it to differentiate through the steps, since the
+            root's derivative is infinite where a gradient is 0.
+        nesterov: As in optax, m̂ = β1·m/(1 − β1^(t+1)) + (1 − β1)g/(1 − β1^t).
     """
 
     lr: Rate = 1e-3
@@ -26,22 +33,35 @@ class Adam(Rule):
     weight_decay: Rate = 0.0
     _: KW_ONLY
     eps_on: Literal["corrected", "raw"] = "corrected"
+    amsgrad: bool = False
+    max_of: Literal["corrected", "raw"] = "raw"
+    eps_root: NonNegative = 0.0
+    nesterov: bool = False
 
     decoupled: ClassVar[bool] = False
 
     def slots(self, shape: Shape) -> dict[str, Slot]:
-        return {"m": Slot(shape, kind="signed"), "v": Slot(shape, kind="nonnegative")}
+        slots = {"m": Slot(shape, kind="signed"), "v": Slot(shape, kind="nonnegative")}
+        return slots | ({"v_max": slots["v"]} if self.amsgrad else {})
 
     def scalars(self, xp: Ops, step: Array) -> Scalars:
         c = self.at(xp, step)
         beta1, beta2 = c.betas
-        root = xp.sqrt(xp.one_minus_power(beta2, step + 1))
+        filled1, filled2 = (xp.one_minus_power(beta, step + 1) for beta in c.betas)
+        root, options = xp.sqrt(filled2), {}
+        if not is_zero(self.eps_root):
+            options["eps_root"] = c.eps_root * filled2
+        if self.amsgrad:
+            options["filled"] = filled2 if self.max_of == "corrected" else 1.0
+        if self.nesterov:
+            options["ahead"] = beta1 * filled1 / xp.one_minus_power(beta1, step + 2)
         return Scalars(
             beta1=beta1,
             beta2=beta2,
-            rate=c.lr * root / xp.one_minus_power(beta1, step + 1),
+            rate=c.lr * root / filled1,
             eps=c.eps if self.eps_on == "raw" else c.eps * root,
             **decay_scalars(c, self.decoupled),
+            **options,
         )
 
     def update(
@@ -50,7 +70,15 @@ class Adam(Rule):
         grad = with_l2(grad, param, c)
         m = average(state["m"], grad, c.beta1)
         v = average(state["v"], grad * grad, c.beta2)
-        return -c.rate * m / (xp.sqrt(v) + c.eps) - c.shrink * param, {"m": m, "v": v}
+        new = {"m": m, "v": v}
+        if hasattr(c, "filled"):
+            new["v_max"] = xp.maximum(state["v_max"], v * (1 / c.filled))
+            v = new["v_max"] * c.filled
+        if hasattr(c, "eps_root"):
+            v = v + c.eps_root
+        if hasattr(c, "ahead"):
+            m = c.ahead * m + (1 - c.beta1) * grad
+        return -c.rate * m / (xp.sqrt(v) + c.eps) - c.shrink * param, new
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from dataclasses import KW_ONLY, dataclass
 from typing import Literal
 
 from talweg._config import Size
-from talweg.layout import Layout, Shape, View
+from talweg.layout import Shape
 from talweg.linalg.orthogonal import fitted_rounds, orthogonalise
 from talweg.ops import Array, Ops
 from talweg.rules.adam import AdamW
@@ -52,9 +52,6 @@ class Muon(MatrixRule):
 
     def companion(self) -> Rule:
         return AdamW(self.lr, (self.momentum, 0.99), weight_decay=self.weight_decay)
-
-    def view(self, layout: Layout) -> View:
-        return layout.matrices()
 
     def slots(self, shape: Shape) -> dict[str, Slot]:
         n, rows, columns = shape

@@ -2,6 +2,7 @@
 
 from dataclasses import KW_ONLY, dataclass
 
+from talweg._config import Fraction
 from talweg.layout import Shape
 from talweg.ops import Array, Ops
 from talweg.rules.base import Rule, Scalars, Slot, State, decay_scalars, is_zero, with_l2
@@ -15,7 +16,8 @@ class SGD(Rule):
         g ← g + λθ;   m ← μ·m + g;   θ ← θ − lr·m,   or lr·(g + μ·m) if `nesterov`
 
     With `decoupled` the decay is θ ← θ(1 − lr·λ). With `rate_in_momentum`, as in Keras, m sums
-    lr·g, so a change of rate reaches the step gradually.
+    lr·g, so a change of rate reaches the step gradually. With `dampening`, m takes
+    (1 − dampening)·g from the second step on.
     """
 
     lr: Rate = 1e-3
@@ -25,6 +27,11 @@ class SGD(Rule):
     _: KW_ONLY
     decoupled: bool = False
     rate_in_momentum: bool = False
+    dampening: Fraction = 0.0
+
+    def _check(self) -> None:
+        if self.nesterov and isinstance(self.dampening, float) and self.dampening:
+            raise ValueError("SGD: nesterov needs a dampening of 0")
 
     def slots(self, shape: Shape) -> dict[str, Slot]:
         return {} if is_zero(self.momentum) else {"m": Slot(shape, kind="signed")}
@@ -32,6 +39,8 @@ class SGD(Rule):
     def scalars(self, xp: Ops, step: Array) -> Scalars:
         c = self.at(xp, step)
         inner, outer = (c.lr, 1.0) if self.rate_in_momentum else (1.0, c.lr)
+        if not (is_zero(self.dampening) or is_zero(self.momentum)):
+            inner = inner * (1 - c.dampening * xp.real(step > 0))
         return Scalars(
             inner=inner, outer=outer, momentum=c.momentum, **decay_scalars(c, self.decoupled)
         )
@@ -39,8 +48,12 @@ class SGD(Rule):
     def update(
         self, xp: Ops, grad: Array, param: Array, state: State, c: Scalars
     ) -> tuple[Array, State]:
-        direction = c.inner * with_l2(grad, param, c)
+        return self.descend(with_l2(grad, param, c), param, state, c)
+
+    def descend(self, grad: Array, param: Array, state: State, c: Scalars) -> tuple[Array, State]:
+        """The update, given a gradient that has any coupled decay in it already."""
+        direction, new = c.inner * grad, {}
         if "m" in state:
-            state = {"m": c.momentum * state["m"] + direction}
-            direction = direction + c.momentum * state["m"] if self.nesterov else state["m"]
-        return -c.outer * direction - c.shrink * param, state
+            new["m"] = c.momentum * state["m"] + direction
+            direction = direction + c.momentum * new["m"] if self.nesterov else new["m"]
+        return -c.outer * direction - c.shrink * param, new

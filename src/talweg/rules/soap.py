@@ -44,9 +44,9 @@ class SOAP(Kronecker):
         c = self.at(xp, step)
         # The bases are zero on the first step, so Adam sees nothing and counts from the second.
         adam = _ADAM.with_settings(lr=c.lr, betas=c.betas, eps=c.eps)
+        shrink = xp.where(step > 0, c.lr * c.weight_decay, 0.0)
         return Scalars(
-            **vars(adam.scalars(xp, xp.maximum(step - 1, 0))),
-            decay=xp.where(step > 0, c.lr * c.weight_decay, 0.0),
+            **vars(adam.scalars(xp, xp.maximum(step - 1, 0))) | {"shrink": shrink},
             first=step == 1,
             refresh=(step > 0) & ((step - 1) % self.refresh_every == 0),
         )
@@ -73,13 +73,13 @@ class SOAP(Kronecker):
 
         return xp.cond(c.first, find, improve)
 
-    def update(
+    def parts(
         self, xp: Ops, grad: Array, param: Array, state: State, c: Scalars
-    ) -> tuple[Array, State]:
+    ) -> tuple[Array, Array, State]:
         rotated, new = _ADAM.update(xp, _rotate(xp, grad, state), 0.0, state, c)
         delta = _rotate_back(xp, rotated, state)
         new |= self.accumulate(xp, grad, state, c.beta2, 1 - c.beta2)
-        return delta - c.decay * (param + delta), new
+        return delta, -c.shrink * (param + delta), new
 
 
 _ADAM = AdamW(weight_decay=0.0, eps_on="raw")

@@ -16,7 +16,7 @@ from talweg.engine import validation
 from talweg.engine.counters import Counters
 from talweg.engine.narrow import has_8_bits, is_scales, scales_of
 from talweg.engine.plan import Entry
-from talweg.engine.state import FORMAT_VERSION
+from talweg.engine.state import AVERAGE, FORMAT_VERSION, OWN_ARRAYS
 from talweg.recipe import Recipe, foreign
 from talweg.rules.base import Rule
 from talweg.schedules import Schedule
@@ -177,7 +177,7 @@ def _differences(
         if "step" in table:
             yield from foreign.differences(source, entry.rule)
             arrays = {key: x for key, x in table.items() if key in entry.state}
-            yield from validation.differences(entry, arrays, optional=("mask", "carry"))
+            yield from validation.differences(entry, arrays, optional=OWN_ARRAYS)
         return
     if was["name"] != entry.name and was["name"] in names:
         yield f"its place was saved for {was['name']}; the parameters come in another order"
@@ -203,11 +203,13 @@ def _gather(executor: Executor) -> Iterator[tuple[int, dict[str, Tensor]]]:
     for index, owner in executor.owners.items():
         own, device, table = executor.state.own[index], executor.params[index].device, {}
         for key, spec in executor.plan.entries[index].state.items():
-            if key in own and key != "mask":
+            if key in ("mask", AVERAGE):  # every rank has its own part of these
+                continue
+            if key in own:
                 table[key] = collectives.broadcast(own[key].contiguous(), owner).to(
                     "cpu", copy=True
                 )
-            elif key != "mask":
+            else:
                 empty = torch.empty(spec.shape, dtype=getattr(torch, spec.dtype), device=device)
                 table[key] = collectives.broadcast(empty, owner).cpu()
         yield index, table
@@ -217,7 +219,9 @@ def _merge(group: Group, saved: Mapping[str, Any], rule: Rule, lr_is_factor: boo
     """The saved numbers come back, and so do schedulers' notes; the rule's form is ours."""
     merged = dict(group)
     for key, value in saved.items():
-        ours = key in vars(rule) and not (key in group and _is_number_for(rule, key, value))
+        ours = key in rule.setting_types() and not (
+            key in group and _is_number_for(rule, key, value)
+        )
         if key not in _PLACES and not ours:
             merged[key] = value
     if lr_is_factor != isinstance(rule.lr, Schedule):
@@ -239,7 +243,7 @@ def _from_foreign(
 ) -> Saved:
     merged = []
     for group, theirs, rule in zip(groups, saved, rules.rules, strict=True):
-        settings = foreign.settings(theirs, scheduled=rules.recipe.schedule is not None)
+        settings = foreign.settings(theirs, rule, scheduled=rules.recipe.schedule is not None)
         merged.append(_merge(group, settings, rule, lr_is_factor=False))
     renamed = [foreign.slots(table) for table in tables]
     step = max((int(table["step"]) for table in renamed if "step" in table), default=0)

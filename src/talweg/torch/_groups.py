@@ -3,18 +3,15 @@
 import math
 import operator
 from collections.abc import Hashable, Iterable, Mapping, Sequence
-from dataclasses import replace
 from typing import Any, TypeAlias
 
 from torch import Tensor
 
-from talweg._config import hints
 from talweg.engine.routing import Route, all_rules
 from talweg.recipe import Recipe, foreign
-from talweg.rules.base import Rule
+from talweg.rules.base import Rule, settings_of, structure
 from talweg.schedules import Schedule
 from talweg.torch._ignored import IgnoredSettings
-from talweg.torch._step.inputs import structure
 
 Group: TypeAlias = dict[str, Any]
 
@@ -38,7 +35,7 @@ class GroupRules:
     def __init__(self, recipe: Recipe, base_lr: float | None = None) -> None:
         self.recipe, self.defaults = recipe, plain_settings(recipe.rule)
         self.base_lr: float = self.defaults["lr"] if base_lr is None else base_lr
-        self._keys = [key for key in hints(type(recipe.rule)) if key != "lr"]
+        self._keys = [key for key in recipe.rule.setting_types() if key != "lr"]
         self._settings: list[list[Any]] = []
         self._rates: list[float] = []
         self._followed: dict[Route, Rule] = {}
@@ -57,10 +54,10 @@ class GroupRules:
 
     def admit(self, given: Mapping[str, Any], index: int) -> Group:
         """A new group, checked and completed. Its schedules move out of the way of schedulers."""
-        main, known = self.recipe.rule, hints(type(self.recipe.rule))
+        main, known = self.recipe.rule, self.recipe.rule.setting_types()
         self.ignored.admit(given, index)
         foreign.check_group(given, main)
-        rule = replace(main, **{key: given[key] for key in known if key in given})
+        rule = main.with_checked_settings(**{key: given[key] for key in known if key in given})
         if self.recipe.auto_rate and rule.lr != main.lr:
             self.recipe.auto_rate.check_factor(rule.lr, f"parameter group {index}")
         group = {k: x for k, x in given.items() if k not in (*known, STEP, SCHEDULES)}
@@ -100,7 +97,7 @@ class GroupRules:
 
     def _rule(self, settings: Sequence[Any]) -> Rule:
         plain = {k: x for k, x in zip(self._keys, settings, strict=False) if x is not _ABSENT}
-        return replace(self.recipe.rule, **dict(settings[len(self._keys) :]) | plain)
+        return self.recipe.rule.with_checked_settings(**dict(settings[len(self._keys) :]) | plain)
 
 
 class GivenGroup:
@@ -124,13 +121,12 @@ class GivenGroup:
 
 def plain_settings(rule: Rule) -> dict[str, Any]:
     """A rule's settings as a group holds them."""
-    settings = {key: getattr(rule, key) for key in hints(type(rule))}
-    return {"lr": 1.0} | {key: x for key, x in settings.items() if not _has_schedule(x)}
+    return {"lr": 1.0} | {key: x for key, x in settings_of(rule).items() if not _has_schedule(x)}
 
 
 def own_schedules(rule: Rule, main: Rule) -> dict[str, Any]:
     """What a group needs besides its plain settings to have this rule, if anything."""
-    pairs = {key: (getattr(rule, key), getattr(main, key)) for key in hints(type(rule))}
+    pairs = {key: (getattr(rule, key), getattr(main, key)) for key in rule.setting_types()}
     own = {key: x for key, (x, y) in pairs.items() if x != y and _has_schedule((x, y))}
     return {SCHEDULES: own} if own else {}
 
@@ -143,8 +139,9 @@ def _spanning(recipe: Recipe) -> str | None:
         "clip": recipe.clip,
         "guard": recipe.guarded,
         "pruning": recipe.prune,
+        "average": recipe.average,
     }
-    parts |= {type(rule).__name__: rule.run_slots() for rule in rules}
+    parts |= {rule.title: rule.run_slots() for rule in rules}
     return next(filter(parts.get, parts), None)
 
 

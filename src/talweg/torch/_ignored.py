@@ -5,7 +5,6 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from talweg._config import hints
 from talweg._warnings import warn
 from talweg.engine.parameters import listed
 from talweg.engine.plan import Entry
@@ -19,7 +18,7 @@ class IgnoredSettings:
     """A setting is ignored if the main rule has no such argument, or if an override hides it."""
 
     def __init__(self, recipe: Recipe) -> None:
-        self._recipe, self._known = recipe, hints(type(recipe.rule))
+        self._recipe, self._known = recipe, recipe.rule.setting_types()
         self._given: dict[int, set[str]] = {}
         self._overridden: dict[Route, list[str]] = {}
         self._reached: set[tuple[int, str]] = set()
@@ -68,16 +67,16 @@ class IgnoredSettings:
                     self._warn(
                         (key, "hidden"),
                         f"a group's {key}={value} does not reach {listed(names)}, whose override "
-                        f"gives {type(rule).__name__} with {has}",
+                        f"gives {rule.title} with {has}",
                     )
 
     def _lacks(self, key: str) -> str:
         main, *companion = with_companions([self._recipe.rule])
-        lack = f"{type(main).__name__} has no such argument"
-        if not companion or key not in hints(type(companion[0])):
+        lack = f"{main.title} has no such argument"
+        if not companion or key not in companion[0].setting_types():
             return lack
         return (
-            f"{lack}, and its {type(companion[0]).__name__} keeps "
+            f"{lack}, and its {companion[0].title} keeps "
             f"{key}={getattr(companion[0], key)}. Set it for each of the roles vector, embedding "
             f'and head, as in Recipe(..., overrides={{"role:vector": {{"{key}": ...}}}})'
         )

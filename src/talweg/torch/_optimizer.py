@@ -4,8 +4,8 @@ import copy
 import operator
 import warnings
 from collections import OrderedDict, defaultdict
-from collections.abc import Callable, Iterable, Mapping
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, Self
 
 import torch
@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from talweg._config import convert
-from talweg.engine import report
+from talweg.engine import averages, report
 from talweg.engine.diagnostics import Diagnostics, not_asked_for
 from talweg.engine.parameters import Hints, Parameter, listed
 from talweg.recipe import Recipe
@@ -126,6 +126,29 @@ class Optimizer(torch.optim.Optimizer):
         """A context in which `backward()` only adds to the gradients, even with `in_backward`."""
         return self._backward_hooks.accumulating() if self._backward_hooks else nullcontext()
 
+    @contextmanager
+    def averaged(self) -> Iterator[None]:
+        """A context in which the parameters hold their averages, to be evaluated or exported.
+
+        The weights always come back as they were. The optimiser refuses to step, save or load in
+        between. In a distributed run, every rank must enter it.
+        """
+        if not self.recipe.averages:
+            raise averages.none_kept()
+        if (counter := self._training.counter).is_swapped:
+            yield
+            return
+        counter.check_whole()
+        self._close_step("averaged()")
+        executor = self._executor()
+        counter.settle()
+        with executor.averaged():
+            counter.is_swapped = True
+            try:
+                yield
+            finally:
+                counter.is_swapped = False
+
     def zero_grad(self, set_to_none: bool = True) -> None:
         if self._backward_hooks and not self._training.counter.damage:
             self._close_step("zero_grad()")
@@ -228,7 +251,7 @@ class Optimizer(torch.optim.Optimizer):
             group["params"], ties = _without_ties(list(group["params"]))
         changed = {k: x for k, x in self.defaults.items() if x != training.rules.defaults.get(k, x)}
         group |= {k: x for k, x in changed.items() if k in group and k not in param_group}
-        unset = self.defaults.keys() & vars(self.recipe.rule).keys() - group.keys()
+        unset = self.defaults.keys() & self.recipe.rule.setting_types().keys() - group.keys()
         super().add_param_group(group)
         for key in unset:
             group.pop(key)  # a default in place of this group's schedule
@@ -242,7 +265,7 @@ class Optimizer(torch.optim.Optimizer):
             self.param_groups.pop()
             training.parameters, training.added = table, {}
             raise
-        training.given.append(GivenGroup(param_group, group, vars(self.recipe.rule)))
+        training.given.append(GivenGroup(param_group, group, self.recipe.rule.setting_types()))
         if self._backward_hooks:
             self._backward_hooks.follow_groups()
 
@@ -269,6 +292,8 @@ class Optimizer(torch.optim.Optimizer):
         State that does not fit is refused, and the optimiser stays as it was.
         """
         state_dict, training = dict(state_dict), self._training
+        if training.counter.is_swapped:
+            raise averages.while_swapped("load")
         for hook in self._before_load.values():
             state_dict = hook(self, state_dict) or state_dict
         training.read(self.param_groups, self.state)

@@ -196,7 +196,7 @@ class ParameterTable:
         """FSDP1 and ZeRO-3 mark their flat pieces. ZeRO-1 and -2 just put them into the groups."""
         recipe, present = self._recipe, {self.places[param] for param in self.params}
         rules = all_rules(recipe).values()
-        needs = [type(rule).__name__ for rule in rules if rule.view(Layout((2, 2), "oi"))]
+        needs = [rule.title for rule in rules if rule.view(Layout((2, 2), "oi"))]
         needs += ["pruning"] if recipe.prune else []
         flat = next(filter(_parameters.is_flattened, self.params), None)
         if flat is not None:

@@ -15,7 +15,8 @@ from talweg.torch._training import Training
 
 def stats(training: Training, executor: Executor) -> dict[str, Any]:
     sizes = {name: weight.numel() for name, weight in executor.pruned.items()}
-    return training.counter.settle().stats() | report.sparsity_stats(executor.nonzero.read(), sizes)
+    counts = training.counter.settle().stats() | report.run_stats(training.counter.run)
+    return counts | report.sparsity_stats(executor.nonzero.read(), sizes)
 
 
 @torch.no_grad()

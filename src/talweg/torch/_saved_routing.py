@@ -100,4 +100,4 @@ def _effect(entry: Entry) -> object:
 
 def _shown(entry: Entry) -> str:
     role, axes = entry.parameter.role, entry.parameter.layout.axes
-    return f"{role!r} with layout {axes!r} under {type(entry.rule).__name__}"
+    return f"{role!r} with layout {axes!r} under {entry.rule.title}"

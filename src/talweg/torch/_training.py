@@ -14,6 +14,7 @@ from torch import Tensor
 
 from talweg.engine.parameters import Hints, Parameter
 from talweg.engine.plan import Entry, Plan
+from talweg.engine.state import OWN_ARRAYS
 from talweg.recipe import Recipe, foreign
 from talweg.torch._distributed import shards
 from talweg.torch._distributed.collectives import Collectives, is_distributed
@@ -211,7 +212,7 @@ class Training:
                     f"{entry.name} had shape {was} and now has {shape}, which its state does not "
                     "fit; delete that from optimizer.state to start it afresh"
                 ) from None
-            for key in (*slots_in(entry, table), "mask", "carry"):  # they have not been used yet
+            for key in (*slots_in(entry, table), *OWN_ARRAYS):  # they have not been used yet
                 table.pop(key, None)
         if entry.pruned and "mask" not in table and place in self._masks:
             # A mask that keeps nothing is chosen again by the next step.

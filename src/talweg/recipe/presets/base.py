@@ -10,7 +10,7 @@ from talweg.rules import Rule
 
 Negative: TypeAlias = Annotated[float, Range(high=0, ends="()")]
 
-_MODULES = {"optim", "optimizers", "optimization", "tf"}
+_MODULES = {"contrib", "optim", "optimizers", "optimization", "tf"}
 _SYNONYMS = {"pytorch": "torch", "hf": "transformers", "huggingface": "transformers"}
 
 
@@ -45,7 +45,8 @@ class Preset(Config, family="preset"):
         """Also by the optimiser's import path, such as "torch.optim.AdamW"."""
         words = re.findall(r"[a-z\d]+", name.lower())
         path = ".".join(_SYNONYMS.get(word, word) for word in words if word not in _MODULES)
-        return super()._member(path if path in cls._members else name)
+        known = {member.replace("_", "."): member for member in cls._members}
+        return super()._member(known.get(path, name))
 
 
 def _differs(value: Any, default: Any) -> bool:

@@ -4,9 +4,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from talweg._config import Count, Fraction, NonNegative, Positive, Size
+from talweg.averaging import Average
 from talweg.clipping import Clip
 from talweg.recipe.presets.base import Negative, Preset, refused
-from talweg.rules import SGD, Adafactor, Adam, AdamW, Rule
+from talweg.rules import LAMB, SGD, Adafactor, Adagrad, Adam, AdamW, Lion, RMSprop, Rule
 from talweg.schedules import AdafactorPower, Transformer
 from talweg.schedules.base import Beta, Rate
 
@@ -23,7 +24,7 @@ class _KerasPreset(Preset, abstract=True):
     clipvalue: float | None = refused(None, _CLIP)
     loss_scale_factor: float | None = refused(None, _LOOP)
     gradient_accumulation_steps: int | None = refused(None, _LOOP)
-    use_ema: bool = refused(False, _LOOP)
+    use_ema: bool = False
     ema_momentum: Fraction = 0.99
     ema_overwrite_frequency: Size | None = None
 
@@ -32,9 +33,17 @@ class _KerasPreset(Preset, abstract=True):
         return 0.0 if self.weight_decay is None else self.weight_decay
 
     def parts(self) -> dict[str, Any]:
-        if not self.global_clipnorm:
-            return super().parts()
-        return super().parts() | {"clip": Clip(self.global_clipnorm)}
+        parts = super().parts()
+        if self.global_clipnorm:
+            parts["clip"] = Clip(self.global_clipnorm)
+        if self.use_ema:
+            parts["average"] = Average(self.ema_momentum)
+        return parts
+
+    def _check(self) -> None:
+        super()._check()
+        if self.use_ema and self.ema_overwrite_frequency:
+            raise self.refusal("ema_overwrite_frequency", "an average never replaces the weights")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,11 +55,13 @@ class KerasAdam(_KerasPreset):
     beta_1: Beta = 0.9
     beta_2: Beta = 0.999
     epsilon: NonNegative = 1e-7
-    amsgrad: bool = refused(False)
+    amsgrad: bool = False
 
     def rule(self) -> Rule:
         kind, betas = Adam if self.weight_decay is None else AdamW, (self.beta_1, self.beta_2)
-        return kind(self.learning_rate, betas, self.epsilon, self._decay, eps_on="raw")
+        return kind(
+            self.learning_rate, betas, self.epsilon, self._decay, eps_on="raw", amsgrad=self.amsgrad
+        )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -101,6 +112,66 @@ class KerasAdafactor(_KerasPreset):
             relative_step=True,
             shrink_by="lr_first",
         )
+
+
+@dataclass(frozen=True, kw_only=True)
+class KerasLion(_KerasPreset):
+    """`keras.optimizers.Lion`."""
+
+    name = "keras.lion"
+
+    beta_1: Beta = 0.9
+    beta_2: Beta = 0.99
+
+    def rule(self) -> Rule:
+        return Lion(self.learning_rate, (self.beta_1, self.beta_2), self._decay)
+
+
+@dataclass(frozen=True, kw_only=True)
+class KerasLamb(_KerasPreset):
+    """`keras.optimizers.Lamb`. Its weight decay comes before the step, and is not scaled."""
+
+    name = "keras.lamb"
+
+    beta_1: Beta = 0.9
+    beta_2: Beta = 0.999
+    epsilon: NonNegative = 1e-7
+
+    def rule(self) -> Rule:
+        betas = self.beta_1, self.beta_2
+        return LAMB(self.learning_rate, betas, self.epsilon, self._decay, decay_first=True)
+
+
+@dataclass(frozen=True, kw_only=True)
+class KerasRMSprop(_KerasPreset):
+    """`keras.optimizers.RMSprop`. Its weight decay is decoupled."""
+
+    name = "keras.rmsprop"
+
+    rho: Beta = 0.9
+    momentum: Beta = 0.0
+    epsilon: Positive = 1e-7
+    centered: bool = False
+
+    def rule(self) -> Rule:
+        arguments = self.rho, self.epsilon, self._decay, self.momentum, self.centered
+        return RMSprop(
+            self.learning_rate, *arguments, eps_in_sqrt=True, decoupled=True, rate_in_momentum=True
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
+class KerasAdagrad(_KerasPreset):
+    """`keras.optimizers.Adagrad`. Its weight decay is decoupled."""
+
+    name = "keras.adagrad"
+
+    initial_accumulator_value: NonNegative = 0.1
+    epsilon: NonNegative = 1e-7
+
+    def rule(self) -> Rule:
+        arguments = self._decay, self.initial_accumulator_value, self.epsilon
+        return Adagrad(self.learning_rate, 0.0, *arguments, eps_in_sqrt=True, decoupled=True)
 
 
 @dataclass(frozen=True, kw_only=True)

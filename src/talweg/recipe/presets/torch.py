@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
-from talweg._config import NonNegative, Positive
+from talweg._config import Fraction, NonNegative, Positive
 from talweg.recipe.presets.base import Negative, Preset, refused
-from talweg.rules import SGD, Adafactor, Adam, AdamW, Rule
+from talweg.rules import SGD, Adafactor, Adagrad, Adam, AdamW, RMSprop, Rule
 from talweg.schedules import AdafactorPower
 from talweg.schedules.base import Beta, Rate
 
@@ -23,7 +23,7 @@ class TorchAdam(Preset):
     eps: NonNegative = 1e-8
     weight_decay: Rate = 0.0
     decoupled_weight_decay: bool = False
-    amsgrad: bool = refused(False)
+    amsgrad: bool = False
     maximize: bool = refused(False, _MAXIMIZE)
     differentiable: bool = refused(False, _DIFFERENTIABLE)
     capturable: bool = False
@@ -32,7 +32,7 @@ class TorchAdam(Preset):
 
     def rule(self) -> Rule:
         kind = AdamW if self.decoupled_weight_decay else Adam
-        return kind(self.lr, self.betas, self.eps, self.weight_decay)
+        return kind(self.lr, self.betas, self.eps, self.weight_decay, amsgrad=self.amsgrad)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -55,14 +55,16 @@ class TorchSGD(Preset):
     momentum: Beta = 0.0
     weight_decay: Rate = 0.0
     nesterov: bool = False
-    dampening: float = refused(0.0, "the nearest is QHM with nu=1, which dampens step 1 too")
+    dampening: Fraction = 0.0
     maximize: bool = refused(False, _MAXIMIZE)
     differentiable: bool = refused(False, _DIFFERENTIABLE)
     foreach: bool | None = None
     fused: bool | None = None
 
     def rule(self) -> Rule:
-        return SGD(self.lr, self.momentum, self.nesterov, self.weight_decay)
+        return SGD(
+            self.lr, self.momentum, self.nesterov, self.weight_decay, dampening=self.dampening
+        )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -91,3 +93,47 @@ class TorchAdafactor(Preset):
             relative_step=True,
             eps_floors=True,
         )
+
+
+@dataclass(frozen=True, kw_only=True)
+class TorchRMSprop(Preset):
+    """`torch.optim.RMSprop`."""
+
+    name = "torch.rmsprop"
+
+    lr: Rate = 1e-2
+    alpha: Beta = 0.99
+    eps: NonNegative = 1e-8
+    weight_decay: Rate = 0.0
+    momentum: Beta = 0.0
+    centered: bool = False
+    maximize: bool = refused(False, _MAXIMIZE)
+    differentiable: bool = refused(False, _DIFFERENTIABLE)
+    capturable: bool = False
+    foreach: bool | None = None
+
+    def rule(self) -> Rule:
+        return RMSprop(
+            self.lr, self.alpha, self.eps, self.weight_decay, self.momentum, self.centered
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
+class TorchAdagrad(Preset):
+    """`torch.optim.Adagrad`."""
+
+    name = "torch.adagrad"
+
+    lr: Rate = 1e-2
+    lr_decay: NonNegative = 0.0
+    weight_decay: Rate = 0.0
+    initial_accumulator_value: NonNegative = 0.0
+    eps: NonNegative = 1e-10
+    maximize: bool = refused(False, _MAXIMIZE)
+    differentiable: bool = refused(False, _DIFFERENTIABLE)
+    foreach: bool | None = None
+    fused: bool | None = None
+
+    def rule(self) -> Rule:
+        start = self.initial_accumulator_value
+        return Adagrad(self.lr, self.lr_decay, self.weight_decay, start, self.eps)

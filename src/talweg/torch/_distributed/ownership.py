@@ -13,7 +13,6 @@ from torch import Tensor
 
 from talweg.engine.plan import Entry
 from talweg.ops.torch import xp
-from talweg.rules.base import MatrixRule
 from talweg.torch._distributed import shards
 from talweg.torch._distributed.collectives import Collectives
 from talweg.torch._step.tensors import TensorList, Weights
@@ -44,11 +43,7 @@ class Ownership:
         costs = {
             index: _cost(entry)
             for index, entry in enumerate(entries)
-            if entry.view
-            and (
-                index in self.sharded
-                or (collectives.replicates and isinstance(entry.rule, MatrixRule))
-            )
+            if entry.view and (index in self.sharded or (collectives.replicates and entry.batched))
         }
         known = {i: settled[entries[i].name] for i in costs if entries[i].name in settled}
         self.owners = balance(costs, collectives.size, known)

@@ -6,6 +6,7 @@ from torch import Tensor
 
 from talweg.engine.routing import all_rules
 from talweg.recipe import Recipe
+from talweg.recipe.needs import needs_of
 from talweg.torch import _modes
 from talweg.torch._distributed import shards
 from talweg.torch._distributed.collectives import world_size
@@ -29,10 +30,8 @@ def check_recipe(recipe: Recipe) -> None:
     if recipe.guarded:
         raise refusal("skip_nonfinite, which must see all the gradients before the first update")
     for rule in all_rules(recipe).values():
-        if rule.run_slots():
-            raise refusal(
-                f"{type(rule).__name__}, which sums over all the parameters before it updates any"
-            )
+        if needs_of(rule).summands:
+            raise refusal(f"{rule.title}, which sums over all the parameters before it updates any")
 
 
 def check_alone(process_group: object, params: Iterable[Tensor]) -> None:

@@ -103,6 +103,7 @@ class Trace(Ops):
     def __init__(self, work: str, flat: bool, accelerated: bool) -> None:
         self.work, self.flat, self._accelerated = work, flat, accelerated
         self.needs_full_precision = False
+        self._original = self  # `with_totals` makes copies, which record into the same nodes
         self.nodes: list[Node] = []
         self._known: dict[Node, int] = {}
 
@@ -153,7 +154,7 @@ class Trace(Ops):
 
     def full_precision(self) -> AbstractContextManager[Ops]:
         """Holds for all the products of the trace, which run later."""
-        self.needs_full_precision = True
+        self._original.needs_full_precision = True
         return nullcontext(self)
 
     def round_to(self, x: Array, dtype: str) -> Array:

@@ -3,17 +3,18 @@
 import itertools
 from collections.abc import Container, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from talweg.engine.buckets import Bucket, Member, make_buckets
+from talweg.engine.narrow import is_scales
 from talweg.engine.plan import Entry
 from talweg.ops.strips import STRIP
 from talweg.ops.torch import xp
+from talweg.rules.base import structure
 from talweg.torch._step import tensors
 from talweg.torch._step.blocks import Blocks, is_arranged
-from talweg.torch._step.inputs import structure
 from talweg.torch._step.jobs import ON_META, ElementwiseJob, Job, Likeness, StackedJob
 from talweg.torch._step.state import InPlaceState
 from talweg.torch._step.tensors import Weights
@@ -29,6 +30,15 @@ class Compilation:
     fused: bool
     programs: dict[Hashable, dict[Any, Any]] = field(default_factory=dict)
     warned: set[str] = field(default_factory=set)
+
+
+class _Sorted(NamedTuple):
+    jobs: Sequence[Job] = ()
+    kinds: object = None
+    shared: object = None
+
+    def are_for(self, kinds: object, shared: object) -> bool:
+        return kinds is self.kinds and shared is self.shared
 
 
 class Batcher:
@@ -54,8 +64,7 @@ class Batcher:
         for device, limit in limits.items():
             viewed = [i for i in indices if entries[i].view and self._device(i) == device]
             self.buckets += make_buckets(entries, viewed, self._kind, limit)
-        self._sorted_for: tuple[object, object] = (None, None)
-        self._jobs: list[Job] = []
+        self._flat_jobs, self._stacked_jobs = _Sorted(), _Sorted()
 
     def jobs(
         self, weights: Weights, state: InPlaceState, kinds: object, shared: Container[int]
@@ -63,9 +72,19 @@ class Batcher:
         """`kinds` is a new object when other gradients are present, and so is `shared`, the
         entries whose memory reaches into another's, when they change.
         """
-        if kinds is not self._sorted_for[0] or shared is not self._sorted_for[1]:
-            self._jobs, self._sorted_for = list(self._sort(weights, state, shared)), (kinds, shared)
-        return self._jobs
+        if not self._stacked_jobs.are_for(kinds, shared):
+            self._stacked_jobs = _Sorted(
+                [*self._sort_stacks(weights, state, shared)], kinds, shared
+            )
+        return [*self.flat_jobs(weights, state, kinds, shared), *self._stacked_jobs.jobs]
+
+    def flat_jobs(
+        self, weights: Weights, state: InPlaceState, kinds: object, shared: Container[int]
+    ) -> Sequence[Job]:
+        """Those of the element-wise rules alone."""
+        if not self._flat_jobs.are_for(kinds, shared):
+            self._flat_jobs = _Sorted([*self._sort_flat(weights, state, shared)], kinds, shared)
+        return self._flat_jobs.jobs
 
     def _device(self, index: int) -> torch.device:
         return torch.device(self._entries[index].parameter.device)
@@ -76,8 +95,9 @@ class Batcher:
         group = entry.preconditioned and entry.route.unscaled
         return self._structures[index], entry.dtype, entry.storage, group
 
-    def _sort(self, weights: Weights, state: InPlaceState, shared: Container[int]) -> Iterator[Job]:
-        """Neighbours in a bucket share a job if they have gradients and are alike."""
+    def _sort_flat(
+        self, weights: Weights, state: InPlaceState, shared: Container[int]
+    ) -> Iterator[Job]:
         flat: dict[Likeness, list[int]] = {}
         for index in self._flat:
             if like := self._likeness(index, weights, shared):
@@ -87,6 +107,11 @@ class Batcher:
             keys = self._entries[indices[0]].slots_of(0).items()
             slots = {name: [state.arrays[index][key] for index in indices] for name, key in keys}
             yield ElementwiseJob(*self._common(like, indices, None), sizes, slots)
+
+    def _sort_stacks(
+        self, weights: Weights, state: InPlaceState, shared: Container[int]
+    ) -> Iterator[Job]:
+        """Neighbours in a bucket share a job if they have gradients and are alike."""
         for bucket in self.buckets:
             for like, run in itertools.groupby(
                 bucket.members, lambda member: self._likeness(member.entry, weights, shared)
@@ -131,6 +156,7 @@ class Batcher:
             "it is a tensor subclass": not tensors.is_plain(param),
             "it shares memory with another parameter": index in shared,
             "its strides leave gaps": not entry.view and not tensors.is_dense(param),
+            "a slot has another shape than the parameter": _has_odd_slot(entry),
             "under lazy=True, its 8-bit strips end with each row": _has_short_rows(entry, param),
         }
         return Likeness(
@@ -143,7 +169,13 @@ class Batcher:
             codes=tuple(
                 {x.slot or key: x.code for key, x in entry.state.items() if x.code}.items()
             ),
+            needs=entry.needs._replace(totals=()) if entry.view else entry.needs,
         )
+
+
+def _has_odd_slot(entry: Entry) -> bool:
+    odd = (x.axes == "other" and not is_scales(key) for key, x in entry.state.items())
+    return not entry.view and any(odd)
 
 
 def _has_short_rows(entry: Entry, param: torch.Tensor) -> bool:

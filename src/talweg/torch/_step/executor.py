@@ -2,8 +2,10 @@
 
 import warnings
 from collections.abc import Container, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -11,6 +13,7 @@ from talweg.engine import phases, weight_scale
 from talweg.engine.phases import Verdict
 from talweg.engine.plan import Plan
 from talweg.engine.routing import MAIN
+from talweg.engine.state import AVERAGE, OWN_ARRAYS
 from talweg.ops import host
 from talweg.ops.torch import xp
 from talweg.rules.base import State
@@ -20,7 +23,7 @@ from talweg.torch._distributed.collectives import Collectives
 from talweg.torch._distributed.ownership import Ownership
 from talweg.torch._kernels.tables import upload_tables
 from talweg.torch._sparsity import NonzeroCounts
-from talweg.torch._step import tensors
+from talweg.torch._step import averages, tensors
 from talweg.torch._step.batching import LAZY, NOT_FUSED, Batcher, Compilation
 from talweg.torch._step.gradients import Gradients
 from talweg.torch._step.inputs import Rules, StepInputs
@@ -29,6 +32,7 @@ from talweg.torch._step.jobs import Task
 from talweg.torch._step.masks import Masks
 from talweg.torch._step.measurements import Measurements
 from talweg.torch._step.parts import Part, Progress, Subset
+from talweg.torch._step.passes import Passes, widths_of_totals
 from talweg.torch._step.run_slots import advance_run, with_weight_scale
 from talweg.torch._step.state import InPlaceState, ParameterState
 from talweg.torch._step.step_counter import Outcome, StepCounter
@@ -95,9 +99,10 @@ class Executor:
         self._masks = Masks(plan, self.state, ownership, limit) if any(plan.pruned()) else None
         self.pruned = {entry.name: params[index] for index, entry in plan.pruned()}
         self.nonzero = NonzeroCounts(self.pruned, collectives)
-        self._extras = {
-            k: TensorList(x.get(k) for x in self.state.arrays) for k in ("mask", "carry")
-        }
+        self._extras = {k: TensorList(x.get(k) for x in self.state.arrays) for k in OWN_ARRAYS}
+        for index in self.owners:  # each rank averages its own part, once the owner has sent it
+            self._extras[AVERAGE][index] = None
+        self._widths = widths_of_totals(plan)
         self._locals = self._local(params)
         self._device_types = {x.device.type for x in self._locals}
         self._signatures = tensors.Signatures(self._locals)
@@ -142,7 +147,7 @@ class Executor:
         with _modes.without_autocast(self._device_types):
             norm, verdict = self._judge(weights["grad"], measure, clipped_norm, overflowed)
             with Uninterrupted():
-                progress = self._begin(rules, counter, diagnose, verdict, weights)
+                progress = self._begin(rules, counter, diagnose, verdict, part)
                 self._update(progress, part, more_to_come=progress.prunes)
                 self._finish(progress, norm, overflowed)
         return norm
@@ -151,7 +156,8 @@ class Executor:
         """Begin a step in parts. No weight changes yet, so a step may also be left at this."""
         counter.check_whole()
         with _modes.without_autocast(self._device_types):
-            return self._begin(rules, counter, diagnose, Verdict(), self._weights(TensorList()))
+            nothing = Part(self._weights(TensorList()), [], None, ())
+            return self._begin(rules, counter, diagnose, Verdict(), nothing)
 
     def update(self, progress: Progress, grads: Mapping[int, Tensor], *, measure: bool) -> None:
         """Apply the gradients of these entries, which have had none in this step."""
@@ -176,6 +182,7 @@ class Executor:
         verdict = Verdict(1.0 if self.plan.recipe.clip else None)
         run = counter.run | {weight_scale.KEY: 1.0}  # no path depends on it
         inputs = self._inputs(rules, counter.settle().step, run, verdict, None)
+        inputs.totals = [np.ones((width, len(self.params))) for width in self._widths]
         paths = {}
         for owned, batcher in self._rounds:
             weights = self._weights(TensorList(self._locals))
@@ -191,6 +198,10 @@ class Executor:
         for index, owner in self.owners.items():
             paths[index] = f"{paths.get(index, 'elsewhere')}, on rank {owner}"
         return [paths.get(index, "none: it is empty") for index in range(len(self.params))]
+
+    def averaged(self) -> AbstractContextManager[None]:
+        """A context in which the parameters have their averages. Every rank must enter it."""
+        return averages.swapped_in(self.plan, self.state, self._locals, self.params, self.ownership)
 
     def held_bytes(self) -> list[int]:
         """The state of each entry that is in this rank's memory."""
@@ -262,7 +273,7 @@ class Executor:
         return norm, Verdict(factor, ok)
 
     def _begin(
-        self, rules: Rules, counter: StepCounter, diagnose: bool, verdict: Verdict, weights: Weights
+        self, rules: Rules, counter: StepCounter, diagnose: bool, verdict: Verdict, part: Part
     ) -> Progress:
         """All that must be read from the weights before the first of them changes."""
         step = counter.settle().step
@@ -275,7 +286,7 @@ class Executor:
         run = with_weight_scale(self.plan, self._locals, counter.run, self.ownership)
         progress.inputs = self._inputs(rules, step, run, verdict, found)
         if self.plan.run_sharers:
-            run = advance_run(self.plan, weights, self.state, progress.inputs, self.ownership)
+            run = advance_run(self.plan, part.weights, progress.inputs, self._passes(part))
             progress.inputs = self._inputs(rules, step, run, verdict, found)
         if self._masks:
             self._masks.prepare(step, self._locals)
@@ -289,6 +300,8 @@ class Executor:
             with progress:
                 if self._masks:  # an owner writes to weights for which this rank has no gradient
                     self._masks.enforce(self._locals, None if self.ownership else present)
+                if self._widths:
+                    self._passes(part).find_totals(self._widths, inputs)
                 for owned, batcher in part.rounds:
                     self._round(owned, batcher, part, inputs, progress, more_to_come)
                 changed = params if len(present) == len(params) else [params[i] for i in present]
@@ -302,6 +315,9 @@ class Executor:
         refreshes = failed = 0
         if inputs := progress.inputs:
             with progress:
+                if recipe.average:
+                    fused = set(progress.present) - self.owners.keys()
+                    averages.move_the_rest(self.state, self._locals, fused, inputs)
                 if masks := self._masks:
                     masks.enforce(self._locals, None)
                     if progress.prunes and (inputs.verdict.ok is None or inputs.verdict.ok):
@@ -316,6 +332,11 @@ class Executor:
         rate *= weight_scale.factor(recipe, MAIN, counter.run)
         outcome = Outcome(norm, overflowed, refreshes, failed)
         counter.count(self.state.counts, progress.present, rate, outcome)
+
+    def _passes(self, part: Part) -> Passes:
+        known = part.weights, self.state, part.kinds, self.shared
+        jobs = [job for _, batcher in part.rounds[:1] for job in batcher.flat_jobs(*known)]
+        return Passes(jobs, part.weights, self.ownership, self._ready)
 
     def _round(
         self,

@@ -100,7 +100,7 @@ class Gradients:
     def _rows(self, entry: Entry, grad: Tensor) -> Tensor:
         if entry.view:
             raise ValueError(
-                f"lazy=True cannot serve {entry.name}: {type(entry.rule).__name__} mixes the rows "
+                f"lazy=True cannot serve {entry.name}: {entry.rule.title} mixes the rows "
                 "of a matrix. Give it an element-wise rule in overrides, or turn lazy off"
             )
         rows = grad.to_sparse_coo().coalesce()

@@ -11,16 +11,17 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from talweg._config import hints
 from talweg.engine import phases, weight_scale
 from talweg.engine.phases import Verdict
+from talweg.engine.plan import Sharers
 from talweg.engine.routing import Route
 from talweg.ops import host
 from talweg.recipe import Recipe
-from talweg.rules.base import Rule, Scalars, State, is_zero
+from talweg.rules.base import Rule, Scalars, State, settings_of
 from talweg.schedules import Schedule
 from talweg.torch._kernels.trace import Trace
 from talweg.torch._step.measurements import Measurements
+from talweg.torch._step.sums import Sums
 
 Rules = Callable[[Route], Rule]
 """The rule of each route, with the settings that are now in force."""
@@ -33,7 +34,9 @@ class Inputs(NamedTuple):
 
     If it `varies`, any number may be an array with one value for each member of the job.
     With diagnostics on, the update adds its figures to the `measurements`. Narrow state is
-    rounded by the `seed`, which each member has for itself.
+    rounded by the `seed`, which each member has for itself. `share` is how far an average
+    of the weights moves. `totals` has the results of each call of `xp.totals` that are known so
+    far, by member. With `sums`, nothing is updated: the job only adds to those.
     """
 
     rule: Rule
@@ -42,16 +45,22 @@ class Inputs(NamedTuple):
     varies: bool = False
     measurements: Measurements | None = None
     seed: Any = None
+    share: Any = 0.0
+    totals: tuple[tuple[Any, ...], ...] = ()
+    sums: Sums | None = None
 
     def form(self) -> tuple[Any, ...]:
         """Two inputs of one rule with the same form are served by the same program."""
         values = (*vars(self.c).values(), *self.verdict, self.measurements)
-        return tuple([x if isinstance(x, _FLAGS) else type(x) for x in values])
+        form = tuple([x if isinstance(x, _FLAGS) else type(x) for x in values])
+        return (*form, self.sums.of_run, len(self.totals)) if self.sums else form
 
     def number(self, path: Any) -> Any:
         """The value of an input that `traced` made."""
-        if path == "seed":
-            return self.seed
+        if isinstance(path, str):
+            return getattr(self, path)
+        if path[0] == "totals":
+            return self.totals[path[1]][path[2]]
         value = getattr(self[path[0]], path[1])
         return value[path[2]] if path[2:] else value
 
@@ -69,15 +78,17 @@ class Inputs(NamedTuple):
                 return bool(value) if isinstance(value, np.bool_) else value
             return trace.input(path, None)
 
-        floats = {
-            k: x for k, x in vars(self.rule).items() if isinstance(x, float | tuple | np.ndarray)
-        }
+        settings = vars(self.rule) | settings_of(self.rule)
+        floats = {k: x for k, x in settings.items() if isinstance(x, float | tuple | np.ndarray)}
         tables = enumerate((floats, vars(self.c), self.verdict._asdict()))
         rule, c, verdict = (
             {k: swap(x, part, k) for k, x in table.items()} for part, table in tables
         )
         parts = self.rule.with_settings(**rule), Scalars(**c), Verdict(**verdict)
-        return Inputs(*parts, self.varies, seed=trace.input("seed", None))
+        seed, share = trace.input("seed", None), trace.input("share", None)
+        return Inputs(
+            *parts, self.varies, None, seed, share, swap(self.totals, "totals"), self.sums
+        )
 
 
 class StepInputs:
@@ -97,6 +108,9 @@ class StepInputs:
         self.counts, self.run, self._measurements = counts, run, measurements
         self._all_equal = not counts or counts.count(counts[0]) == len(counts)
         self._known: dict[object, Inputs] = {}
+        self.share = float(recipe.average.share(host, step)) if recipe.average else 0.0
+        self.totals: list[np.ndarray] = []
+        """For each call of `xp.totals`, a row for each array and a column for each entry."""
 
     def of(
         self, indices: Sequence[int], routes: Sequence[Route], device: torch.device
@@ -120,15 +134,22 @@ class StepInputs:
             c = phases.scalars(host, rule, rate, count, self.run)
         except (TypeError, ValueError):  # it branches on a number, or hands one to `math`
             return None
-        return Inputs(rule, c, self._verdict_on(device), True, self._measurements)
+        return Inputs(rule, c, self._verdict_on(device), True, self._measurements, share=self.share)
 
     def of_one(self, index: int, route: Route, device: torch.device) -> Inputs:
         if (key := (route, self.counts[index], device)) not in self._known:
             rule = self._rules(route)
             rate = self._rate(rule) * self._auto(route)
             c = phases.scalars(host, rule, rate, self.counts[index], self.run)
-            self._known[key] = Inputs(rule, c, self._verdict_on(device), False, self._measurements)
+            verdict, found = self._verdict_on(device), self._measurements
+            self._known[key] = Inputs(rule, c, verdict, False, found, share=self.share)
         return self._known[key]
+
+    def of_run(self, sharers: Sharers, route: Route) -> tuple[Rule, Scalars]:
+        """For `advance_run`, given the route of the first of its entries."""
+        rate = max(self._rate(self._rules(x)) * self._auto(x) for x in sharers.routes)
+        rule, count = self._rules(route), self.counts[sharers.indices[0]]
+        return rule, phases.scalars(host, rule, rate, count, self.run)
 
     def _rate(self, rule: Rule) -> Any:
         rate = self._recipe.rate(host, rule, self.step)
@@ -141,22 +162,8 @@ class StepInputs:
         return Verdict(*[x.to(device) if type(x) is torch.Tensor else x for x in self.verdict])
 
 
-def structure(rule: Rule) -> tuple[Any, ...]:
-    """Rules of one structure differ only in numbers, and so share their kernels."""
-    settings = (_without_numbers(getattr(rule, key)) for key in hints(type(rule)) if key != "lr")
-    return type(rule), isinstance(rule.lr, Schedule), *settings
-
-
-def _without_numbers(setting: Any) -> Hashable:
-    if isinstance(setting, tuple):
-        return tuple(map(_without_numbers, setting))
-    if isinstance(setting, dict):
-        return tuple(setting.items())
-    return is_zero(setting) if isinstance(setting, float) else setting
-
-
 def _stacked_settings(rules: Sequence[Rule]) -> dict[str, Any]:
-    return {key: _stacked([getattr(x, key) for x in rules]) for key in hints(type(rules[0]))}
+    return {key: _stacked([getattr(x, key) for x in rules]) for key in rules[0].setting_types()}
 
 
 def _stacked(values: list[Any]) -> Any:

@@ -13,9 +13,11 @@ from torch import Tensor
 
 from talweg.engine import narrow
 from talweg.engine.routing import Route
-from talweg.ops import strips
+from talweg.engine.state import AVERAGE
+from talweg.ops import Ops, strips
 from talweg.ops.torch import xp
-from talweg.rules.base import Preconditioner, State
+from talweg.recipe.needs import Needs
+from talweg.rules.base import State
 from talweg.torch import _kernels
 from talweg.torch._kernels.kernel import Grid, Kind, Operand, Stack
 from talweg.torch._kernels.program import Prepared, Program, Report, Staged
@@ -25,13 +27,14 @@ from talweg.torch._step import refresh
 from talweg.torch._step.blocks import Blocks, gather, scatter
 from talweg.torch._step.inputs import Inputs, StepInputs
 from talweg.torch._step.narrow import pieces
+from talweg.torch._step.sums import Sums
 from talweg.torch._step.tensors import TensorList, Weights
-from talweg.torch._step.update import compile_update, update
+from talweg.torch._step.update import compile_update, summands, update, with_known_totals
 
 ON_META = "it is on the meta device"
 """The obstacle of a parameter without values. Its path depends on the device that it will get."""
 
-_WRITTEN = ("param", "carry")
+_WRITTEN = ("param", "carry", AVERAGE)
 
 
 class Likeness(NamedTuple):
@@ -49,6 +52,7 @@ class Likeness(NamedTuple):
     obstacle: str | None
     gathered: bool
     codes: tuple[tuple[str, narrow.Code], ...]
+    needs: Needs
 
 
 class Task(NamedTuple):
@@ -81,11 +85,18 @@ class Job:
     indices: list[int]
     routes: list[Route]
 
-    def tasks(self, weights: Weights, step: StepInputs) -> Iterator[Task]:
-        """One task, unless the members' numbers differ and only a kernel could take that."""
+    def tasks(self, weights: Weights, step: StepInputs, sums: Sums | None = None) -> Iterator[Task]:
+        """One task, unless the members' numbers differ and only a kernel could take that.
+
+        With `sums`, a task adds to those and updates nothing.
+        """
         inputs = step.of(self.indices, self._routes, self.like.device)
         if inputs and self.codes:
             inputs = inputs._replace(seed=self._seeds(step.counts))
+        if inputs and (sums or step.totals):
+            calls = zip(self.like.needs.totals, step.totals, strict=False)
+            totals = tuple(tuple(table[:width, self.indices]) for width, table in calls)
+            inputs = inputs._replace(totals=totals, sums=sums)
         task = inputs and self._prepare(weights, inputs)
         if inputs and task and not (task.eager and inputs.varies):
             yield task
@@ -95,7 +106,7 @@ class Job:
             zip(self.routes, map(step.counts.__getitem__, self.indices), strict=True)
         ):
             stop = start + len(list(run))
-            yield from self._part(slice(start, stop)).tasks(weights, step)
+            yield from self._part(slice(start, stop)).tasks(weights, step, sums)
             start = stop
 
     @cached_property
@@ -144,9 +155,10 @@ class Job:
         return {key: weights[key].addresses_of(self.indices, self._distinct) for key in self.types}
 
     def _report(self, inputs: Inputs) -> Report | None:
-        return partial(inputs.measurements.add_tiles, self.indices) if inputs.measurements else None
+        collector = inputs.sums or inputs.measurements
+        return partial(collector.add_tiles, self.indices) if collector else None
 
-    def _update(self, inputs: Inputs, arrays: State) -> State:
+    def _update(self, xp: Ops, inputs: Inputs, arrays: State) -> State:
         """In eager operations. No new value is an old array, which a write would change."""
         new = update(xp, inputs, arrays, self.like.work, self.types["param"], self.codes)
         aliases = {id(x) for x in arrays.values()}
@@ -199,20 +211,29 @@ class ElementwiseJob(Job):
     def _eager(self, weights: Weights, inputs: Inputs) -> Iterator[Staged]:
         arrays = {key: [weights[key][i] for i in self.indices] for key in self.types} | self.slots
         for member, (index, *row) in enumerate(zip(self.indices, *arrays.values(), strict=True)):
-            own = dict(zip(arrays, row, strict=True))
+            own, mine = dict(zip(arrays, row, strict=True)), self._of_member(inputs, member)
             if not self.codes:
-                yield self._eager_one(index, own, inputs)
+                yield self._eager_one(index, own, mine)
                 continue
             for start, piece in pieces(own, own[next(iter(self.codes))]):
                 seed = strips.wrapped(int(inputs.seed[member]) + start * strips.BY_INDEX)
-                yield self._eager_one(index, piece, inputs._replace(seed=seed))
+                yield self._eager_one(index, piece, mine._replace(seed=seed))
+
+    def _of_member(self, inputs: Inputs, member: int) -> Inputs:
+        if not inputs.totals:
+            return inputs
+        own = (tuple(xp.astype(x[member], self.like.work) for x in call) for call in inputs.totals)
+        return inputs._replace(totals=tuple(own))
 
     def _eager_one(self, index: int, arrays: State, inputs: Inputs) -> Staged:
+        if inputs.sums:
+            inputs.sums.add(index, summands(xp, inputs, arrays, self.like.work, self.codes))
+            return joined()
         grad, seen = arrays["grad"], arrays
         if grad.is_sparse:
             rows = tuple(grad.indices())
             seen = {key: x.values() if key == "grad" else x[rows] for key, x in arrays.items()}
-        new = self._update(inputs, seen)
+        new = self._update(with_known_totals(xp, inputs), inputs, seen)
         if inputs.measurements:
             inputs.measurements.add_update(index, new["param"])
         if not grad.is_sparse:
@@ -274,14 +295,13 @@ class StackedJob(Job):
 
     def _refresh(self, weights: Weights, inputs: Inputs) -> Iterator[refresh.Renewal]:
         rule, c, verdict = inputs[:3]
-        assert isinstance(rule, Preconditioner)
 
         def gradients(members: Iterable[int]) -> Tensor:
             stack = gather([self.members[i] for i in members], weights["grad"])
             return verdict.clip(xp, stack, self.like.work)
 
-        work = self.like.work
-        return refresh.refresh(rule, self.slots, self.codes, gradients, c, self._stack, work)
+        work, observed = self.like.work, gradients if self.like.needs.observes else None
+        return refresh.refresh(rule, self.slots, self.codes, observed, c, self._stack, work)
 
     def _fused(
         self, program: Program, prepared: Prepared, weights: Weights, inputs: Inputs
@@ -298,7 +318,7 @@ class StackedJob(Job):
         stacks = {key: gather(self.members, weights[key]) for key in self.types}
         if self.codes:
             inputs = inputs._replace(seed=self._stack.spread(inputs.seed, "int32"))
-        new = self._update(inputs, stacks | self.slots)
+        new = self._update(xp.on_stacks, inputs, stacks | self.slots)
         if "carry" in new:
             new["carry"] = new["carry"].to(stacks["carry"].dtype)
 
@@ -312,7 +332,8 @@ class StackedJob(Job):
                     inputs.measurements.add_update(member.entry, part)
 
         write: dict[str, Any] = {key: x.copy_ for key, x in self.slots.items()}
-        write |= {"param": add, "carry": partial(scatter, self.members, weights["carry"])}
+        write |= {key: partial(scatter, self.members, weights[key]) for key in _WRITTEN}
+        write["param"] = add
         return _staged(new, write)
 
     def _compile(self, inputs: Inputs) -> Program:
@@ -354,5 +375,5 @@ def _staged(new: State, write: Mapping[str, Callable[[Tensor], object]]) -> Stag
 
 def _refreshes(inputs: Inputs) -> bool:
     """Whether any member is due for a refresh."""
-    due = isinstance(inputs.rule, Preconditioner) and inputs.c.refresh
+    due = inputs.rule.refreshed and inputs.c.refresh
     return bool(due.any() if type(due) is np.ndarray else due)

@@ -6,6 +6,7 @@ from functools import partial
 from torch import Tensor
 
 from talweg.engine.plan import Plan
+from talweg.engine.state import AVERAGE
 from talweg.layout import Layout
 from talweg.ops import host
 from talweg.ops.torch import xp
@@ -44,7 +45,9 @@ class Masks:
         """Zero what new masks prune, in the entries at `indices` or else in all."""
         due = self._unenforced
         for index in list(due) if indices is None or not due else due.intersection(indices):
-            params[index].masked_fill_(~self._masks[index], 0)
+            for x in (params[index], self._state.arrays[index].get(AVERAGE)):
+                if x is not None:
+                    x.masked_fill_(~self._masks[index], 0)
             due.remove(index)
 
     def prepare(self, step: int, params: Sequence[Tensor]) -> None:

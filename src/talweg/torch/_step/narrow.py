@@ -25,7 +25,8 @@ def pieces(arrays: State, codes: Tensor) -> Iterator[tuple[int, State]]:
 
     They are short where the strips allow it, so that eager operations need no large temporaries.
     """
-    if any(x.is_sparse for x in arrays.values()):
+    odd = (x.shape != codes.shape and not narrow.is_scales(key) for key, x in arrays.items())
+    if any(x.is_sparse for x in arrays.values()) or any(odd):
         yield 0, arrays
         return
     order, size = tensors.storage_order(codes), codes.numel()

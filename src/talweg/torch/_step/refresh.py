@@ -11,7 +11,7 @@ from torch import Tensor
 
 from talweg.engine import narrow, phases
 from talweg.ops.torch import xp
-from talweg.rules.base import Preconditioner, Scalars, State
+from talweg.rules.base import Rule, Scalars, State
 from talweg.torch._kernels import threads
 from talweg.torch._kernels.kernel import Stack
 from talweg.torch._kernels.tables import upload
@@ -31,10 +31,10 @@ class Renewal(NamedTuple):
 
 
 def refresh(
-    rule: Preconditioner,
+    rule: Rule,
     state: State,
     codes: narrow.Codes,
-    gradients: Gradients,
+    gradients: Gradients | None,
     c: Scalars,
     stack: Stack,
     dtype: str,
@@ -42,6 +42,7 @@ def refresh(
     """Blocks with the same flags are refreshed together, so that the rule may branch on them.
 
     Those that are due observe the gradient first, which the update then does again for them all.
+    A rule that observes nothing is given no `gradients`.
     """
     flags = {key: x for key, x in vars(c).items() if _varies(x) and x.dtype == bool}
     numbers = {key: stack.spread(x, dtype) if _varies(x) else x for key, x in vars(c).items()}
@@ -55,15 +56,13 @@ def refresh(
         alike = Scalars(**_taken(numbers | dict(zip(flags, row.tolist(), strict=True)), blocks))
         stored = _taken(state, blocks)
         some = narrow.decode(xp, codes, stored, dtype)
-        if type(rule).observe is not Preconditioner.observe:
+        if gradients:
             some |= phases.observe(xp, rule, gradients(np.flatnonzero(members)), some, alike)
         new, failed = _on_threads(rule, some, alike, math.prod(stack.shape[1:]))
         yield Renewal(blocks, narrow.encode(xp, codes, stored, new), failed.sum())
 
 
-def _on_threads(
-    rule: Preconditioner, state: State, c: Scalars, weights: int
-) -> tuple[State, Tensor]:
+def _on_threads(rule: Rule, state: State, c: Scalars, weights: int) -> tuple[State, Tensor]:
     """On a CPU, a decomposition hardly gains from threads, so each takes some of the blocks."""
     first = next(iter(state.values()))
     blocks, count = len(first), threads.spare() if first.is_cpu else 1

@@ -1,19 +1,20 @@
 """Advances the slots of the whole run, which torch keeps on the host beside the counters."""
 
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 from torch import Tensor
 
 from talweg.engine import phases, weight_scale
-from talweg.engine.plan import Plan
+from talweg.engine.plan import Entry, Plan
 from talweg.ops import host
 from talweg.ops.torch import xp
 from talweg.rules.base import State
 from talweg.torch._distributed.ownership import Ownership
-from talweg.torch._step.inputs import Inputs, StepInputs
-from talweg.torch._step.state import InPlaceState
+from talweg.torch._step.inputs import StepInputs
+from talweg.torch._step.passes import Passes
+from talweg.torch._step.sums import Sums
 from talweg.torch._step.tensors import Weights
 
 
@@ -32,31 +33,30 @@ def with_weight_scale(
     return run | {weight_scale.KEY: float(scale)}
 
 
-def advance_run(
-    plan: Plan, weights: Weights, state: InPlaceState, step: StepInputs, ownership: Ownership | None
-) -> State:
-    """The run's slots after this step. It writes nothing, and waits for the device."""
-
-    def inputs_of(index: int) -> Inputs:
-        return step.of_one(index, plan.entries[index].route, weights["param"][index].device)
-
-    def summands(indices: Sequence[int]) -> Iterator[State]:
-        for index in indices:
-            if (grad := weights["grad"][index]) is None:
-                continue
-            entry, (rule, c, verdict, *_) = plan.entries[index], inputs_of(index)
-            grad = verdict.clip(xp, grad, entry.dtype)
-            param = xp.astype(weights["param"][index], entry.dtype)
-            slots = {} if entry.view else state.slots(index)
-            table = rule.summands(xp, grad, param, slots, c)
-            share = ownership.shares[index] if ownership else 1
-            yield {name: share * x.sum().to(device) for name, x in table.items()}
-
-    run, device = dict(step.run), weights["param"][0].device
+def advance_run(plan: Plan, weights: Weights, step: StepInputs, passes: Passes) -> State:
+    """The run's slots after this step. It writes nothing."""
+    entries, run = plan.entries, dict(step.run)
     for sharers in plan.run_sharers:
-        rule, c = inputs_of(sharers[0])[:2]
-        sums = phases.add_up(xp, rule, summands(sharers), xp.widest_float(weights["param"][0]))
-        totals = ownership.total(*sums.values()) if ownership else sums.values()
-        run |= phases.advance_run(host, rule, dict(zip(sums, map(float, totals), strict=True)), c)
+        first = entries[sharers.indices[0]]
+        rule, c = step.of_run(sharers, first.route)
+        totals = dict.fromkeys(rule.run_slots(), 0.0)
+        if names := first.needs.summands:
+            sums, members = Sums(len(names), len(entries), of_run=True), set(sharers.indices)
+            for index in sharers.indices:
+                if entries[index].view and weights["grad"][index] is not None:
+                    sums.add(index, _summands_of_matrix(entries[index], index, weights, step))
+            table = passes.add_up(sums, step, [x for x in passes.jobs if x.indices[0] in members])
+            totals |= zip(names, table.sum(1).tolist(), strict=True)
+        run |= phases.advance_run(host, rule, totals, c)
     applied = step.verdict.ok is None or step.verdict.ok
     return {key: float(x) for key, x in run.items()} if applied else step.run
+
+
+def _summands_of_matrix(
+    entry: Entry, index: int, weights: Weights, step: StepInputs
+) -> list[Tensor]:
+    """No job has this rank's shard of it, since a job takes whole blocks."""
+    grad, param = weights["grad"][index], weights["param"][index]
+    rule, c, verdict, *_ = step.of_one(index, entry.route, param.device)
+    grad, param = verdict.clip(xp, grad, entry.dtype), xp.astype(param, entry.dtype)
+    return list(rule.summands(xp, grad, param, {}, c).values())

@@ -12,6 +12,7 @@ from torch import Tensor
 from talweg.engine.buckets import Bucket
 from talweg.engine.narrow import has_8_bits, is_scales, scales_of
 from talweg.engine.plan import Entry
+from talweg.engine.state import AVERAGE, OWN_ARRAYS
 from talweg.engine.validation import check_entry, misfit, scale_differences
 from talweg.ops.torch import xp
 from talweg.rules.base import State
@@ -65,10 +66,12 @@ class InPlaceState:
         """This rank's part of each array that is laid out like its parameter."""
         for index, entry in enumerate(entries):
             for key, spec in entry.state.items():
-                if key == "mask" or not (index in elsewhere or (entry.view and spec.slot)):
+                if key in ("mask", AVERAGE) or not (
+                    index in elsewhere or (entry.view and spec.slot)
+                ):
                     like = self._like(index, key, unsharded=key == "carry" and index in whole)
                     self.arrays[index][key] = self._lay_out(index, key, like)
-            ours = {*entry.state, "mask", "carry", *filter(is_scales, tables[index])}
+            ours = {*entry.state, *OWN_ARRAYS, *filter(is_scales, tables[index])}
             for key in ours - self.own[index].keys():
                 tables[index].pop(key, None)
         del self._tables, self._borrowed
@@ -85,15 +88,12 @@ class InPlaceState:
         """
         for index in (i for i in self._with_copies if not self.counts[i]):
             entry, param = self._entries[index], self._params[index]
-            source = shards.whole(param) if entry.view else shards.local(param, param)
-            for key, x in self.own[index].items():
-                if key in entry.state and entry.state[key].is_copy:
-                    shards.local(x, x).copy_(entry.state[key].initial(xp, source, entry.view))
-
-    def slots(self, index: int) -> State:
-        """This rank's part of an element-wise entry's slots, as its rule sees them."""
-        entry, arrays = self._entries[index], self.arrays[index]
-        return {name: narrow.decoded(entry, arrays, name) for name in entry.slots[0]}
+            for key, spec in entry.state.items():
+                if spec.is_copy:
+                    in_blocks = spec.axes == "blocks"
+                    source = shards.whole(param) if in_blocks else shards.local(param, param)
+                    if (x := self.own[index].get(key)) is not None:
+                        shards.local(x, x).copy_(spec.initial(xp, source, entry.view))
 
     def has_moved(self) -> bool:
         """Whether a tensor has shrunk, or been pointed at other memory as `.data =` does."""
@@ -161,7 +161,7 @@ class InPlaceState:
             shape = narrow.local_scales_shape(entry, shards.local(param, param))
             return torch.empty(shape, device="meta")
         by_row = spec.slot and spec.code and entry.storage.by_row and not shards.is_sharded(param)
-        if spec.axes == "blocks" or by_row or (unsharded and shards.is_sharded(param)):
+        if spec.axes != "param" or by_row or (unsharded and shards.is_sharded(param)):
             return torch.empty(spec.shape, device="meta")
         return param
 
@@ -184,8 +184,15 @@ class InPlaceState:
     def _fill(self, new: Tensor, index: int, key: str, old: Tensor | None) -> None:
         if old is not None:
             new.copy_(old)
+        elif (
+            (spec := self._entries[index].state[key]).is_copy
+            and spec.axes == "param"
+            and self.counts[index]
+        ):
+            new.copy_(
+                shards.local(param := self._params[index], param)
+            )  # it was deleted in mid-run
         else:
-            spec = self._entries[index].state[key]
             new.fill_(0 if spec.is_copy else float(spec.fill))
 
     def _old(self, index: int, key: str) -> Any:

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from talweg.engine.averages import while_swapped
 from talweg.engine.counters import Counters
 from talweg.engine.diagnostics import warn_of_skip
 from talweg.engine.state import run_state
@@ -54,6 +55,8 @@ class StepCounter:
         self._pending: _Pending | None = None
         self.measurements: Measurements | None = None
         """Those of the last step, if it had diagnostics."""
+        self.is_swapped = False
+        """Whether the parameters hold their averages."""
 
     @property
     def is_waiting(self) -> bool:
@@ -67,6 +70,8 @@ class StepCounter:
     def check_whole(self) -> None:
         if self.damage:
             raise self.refusal()
+        if self.is_swapped:
+            raise while_swapped("step or save")
 
     def refusal(self) -> RuntimeError:
         return RuntimeError(

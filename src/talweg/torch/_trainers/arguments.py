@@ -44,12 +44,12 @@ def _taken_over(recipe: Recipe) -> Iterator[tuple[str, object, str]]:
         ("adam_epsilon", "eps", getattr(rule, "eps", None)),
     ]:
         has = f"no {setting}" if value is None else f"{setting}={value}"
-        yield name, value, f"{type(rule).__name__} has {has}"
+        yield name, value, f"{rule.title} has {has}"
     for name in _OF_THE_OPTIMIZER:
         yield (
             name,
             None,
-            f"the rule is {type(rule).__name__}, with state_dtype={recipe.state_dtype}",
+            f"the rule is {rule.title}, with state_dtype={recipe.state_dtype}",
         )
     if is_scheduled(recipe):
         for name in _OF_THE_SCHEDULE:

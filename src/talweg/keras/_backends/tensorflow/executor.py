@@ -10,6 +10,7 @@ import tensorflow as tf
 from talweg.engine import functional
 from talweg.engine.counters import Counters
 from talweg.engine.plan import Plan
+from talweg.engine.state import AVERAGE
 from talweg.engine.validation import check_rows_stand_alone
 from talweg.keras import _executor
 from talweg.keras._backends.tensorflow import slices
@@ -140,6 +141,8 @@ class Executor(_executor.PureExecutor):
         chosen = functional.choose_masks(xp, self.plan, step, weights)
         for (index, weight), mask in zip(weights.items(), chosen, strict=True):
             local(self.params[index]).assign(xp.where(mask, weight, 0.0))
+            if (average := self.state.arrays[index].get(AVERAGE)) is not None:
+                average.assign(xp.where(mask, self.value(average), 0.0))
             self.state.arrays[index]["mask"].assign(mask)
 
     def _call_back(self, after: Counters, before: Counters) -> None:
@@ -174,7 +177,7 @@ def _check_lazy(plan: Plan, index: int) -> None:
     if entry.view:
         raise ValueError(
             f"Recipe(lazy=True): {entry.name} has a sparse gradient, and "
-            f"{type(entry.rule).__name__} cannot update a row by itself. Give it an element-wise "
+            f"{entry.rule.title} cannot update a row by itself. Give it an element-wise "
             "rule in overrides"
         )
     check_rows_stand_alone(entry)

@@ -1,0 +1,46 @@
+"""Cautious updates (Liang et al., arXiv 2411.16085) and decay (Chen et al., arXiv 2510.12402)."""
+
+from dataclasses import KW_ONLY, dataclass
+
+from talweg.ops import Array, Ops
+from talweg.rules.base import Scalars, State
+from talweg.rules.wrapper import Wrapper
+
+
+@dataclass(frozen=True)
+class Cautious(Wrapper):
+    """Moves a weight only where the rule's step goes down the present gradient.
+
+    With d the rule's direction, k of whose n elements have d·g < 0:
+
+        d ← d·n/(k + 1) where d·g < 0, and 0 elsewhere
+
+    n and k are those of a parameter, or of a block under a rule that cuts blocks.
+
+    Args:
+        mask_updates: Whether to do the above.
+        mask_decay: Apply decoupled weight decay only where d does not pull against it: d·θ ≤ 0.
+    """
+
+    _: KW_ONLY
+    mask_updates: bool = True
+    mask_decay: bool = False
+
+    def _check(self) -> None:
+        if self.mask_decay and not getattr(self.rule, "decoupled", True) and self.weight_decay:
+            raise ValueError(
+                f"Cautious: mask_decay needs decoupled weight decay, and {self.rule.title} adds "
+                "its decay to the gradient"
+            )
+
+    def parts(
+        self, xp: Ops, grad: Array, param: Array, state: State, c: Scalars
+    ) -> tuple[Array, Array, State]:
+        direction, decay, new = self.rule.parts(xp, grad, param, state, c)
+        if self.mask_decay:
+            decay = xp.where(direction * xp.sign(param) <= 0, decay, 0.0)
+        if self.mask_updates:
+            downhill = xp.astype(direction * xp.sign(grad) < 0, xp.dtype(direction))
+            kept, dropped = xp.totals(downhill, 1 - downhill)
+            direction = direction * downhill * ((kept + dropped) / (kept + 1))
+        return direction, decay, new

@@ -1,0 +1,33 @@
+"""Lion, from Chen et al., arXiv 2302.06675."""
+
+from dataclasses import dataclass
+
+from talweg.layout import Shape
+from talweg.ops import Array, Ops
+from talweg.rules.base import Rule, Scalars, Slot, State, average
+from talweg.schedules.base import Beta, Rate
+
+
+@dataclass(frozen=True)
+class Lion(Rule):
+    """Steps every weight by the same amount, and keeps one moment.
+
+    θ ← θ − lr·(sign(β1·m + (1 − β1)g) + λθ);   m ← β2·m + (1 − β2)g
+    """
+
+    lr: Rate = 1e-4
+    betas: tuple[Beta, Beta] = (0.9, 0.99)
+    weight_decay: Rate = 0.0
+
+    def slots(self, shape: Shape) -> dict[str, Slot]:
+        return {"m": Slot(shape, kind="signed")}
+
+    def scalars(self, xp: Ops, step: Array) -> Scalars:
+        c = self.at(xp, step)
+        return Scalars(lr=c.lr, beta1=c.betas[0], beta2=c.betas[1], shrink=c.lr * c.weight_decay)
+
+    def update(
+        self, xp: Ops, grad: Array, param: Array, state: State, c: Scalars
+    ) -> tuple[Array, State]:
+        direction = xp.sign(average(state["m"], grad, c.beta1))
+        return -c.lr * direction - c.shrink * param, {"m": average(state["m"], grad, c.beta2)}
