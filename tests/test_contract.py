@@ -259,7 +259,7 @@ def test_torchs_amsgrad_run_goes_on_in_talweg():
     saved = through_a_file(theirs.state_dict())
     plain, ours = (tw.torch.Optimizer(models[1], tw.AdamW(amsgrad=x)) for x in (False, True))
     before = snapshot(plain)
-    with pytest.raises(ValueError, match="amsgrad=True, and the recipe's rule has amsgrad=False"):
+    with pytest.raises(ValueError, match="amsgrad=True, and the rule amsgrad=False"):
         plain.load_state_dict(saved)
     assert_identical(snapshot(plain), before)
     ours.load_state_dict(saved)

@@ -11,7 +11,14 @@ import torch
 from harness import RULES
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from torch_helpers import assert_identical, every_rule, leaves, set_grads, snapshot
+from torch_helpers import (
+    assert_identical,
+    every_rule,
+    every_separate_rule,
+    leaves,
+    set_grads,
+    snapshot,
+)
 
 import talweg as tw
 from talweg.rules import Slot

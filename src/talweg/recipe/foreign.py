@@ -19,7 +19,7 @@ def settings(group: Mapping[str, Any], rule: Rule, scheduled: bool) -> dict[str,
     check_group(group)
     if bool(group["amsgrad"]) != (ours := getattr(rule, "amsgrad", False)):
         raise ValueError(
-            f"the saved state has amsgrad={group['amsgrad']}, and the recipe's rule has amsgrad={ours}"
+            f"the saved state has amsgrad={group['amsgrad']}, and the rule amsgrad={ours}"
         )
     dropped = (*_EXECUTION, "amsgrad", "maximize", "decoupled_weight_decay")
     kept = {key: value for key, value in group.items() if key not in dropped}
