@@ -14,23 +14,27 @@ from benchmarks.memory import resident
 from benchmarks.timing import interleave, show
 
 RECIPE = tw.Recipe(tw.AdamW(), kahan=True, state_dtype="int8")
-MODELS = {"tied head": (12, True), "untied head": (8, False)}
-"""The number of layers that makes about 100M weights, and whether the head is the embedding."""
-WIDTH, VOCABULARY, TOKENS = 768, 32_000, 16
+MODELS = {
+    "tied head, 32,000 tokens": (12, True, 32_000),
+    "untied head, 32,000 tokens": (8, False, 32_000),
+    "tied head, 8,000 tokens": (14, True, 8_000),
+}
+"""The layers that make about 100M weights, whether the head is the embedding, the vocabulary."""
+WIDTH, TOKENS = 768, 16
 
 
 class Transformer(nn.Module):
-    def __init__(self, layers: int, tied: bool) -> None:
+    def __init__(self, layers: int, tied: bool, vocabulary: int) -> None:
         super().__init__()
         half = {"dtype": torch.bfloat16}
-        self.embedding = nn.Embedding(VOCABULARY, WIDTH, **half)
+        self.embedding = nn.Embedding(vocabulary, WIDTH, **half)
         self.blocks = nn.Sequential()
         for _ in range(layers):
             self.blocks.append(
                 nn.TransformerEncoderLayer(WIDTH, 12, 4 * WIDTH, 0.0, norm_first=True, **half)
             )
         self.norm = nn.LayerNorm(WIDTH, **half)
-        self.head = nn.Linear(WIDTH, VOCABULARY, bias=False, **half)
+        self.head = nn.Linear(WIDTH, vocabulary, bias=False, **half)
         if tied:
             self.head.weight = self.embedding.weight
 
@@ -50,12 +54,16 @@ def training_step(model: nn.Module, in_backward: bool) -> Callable[[], None]:
     return step
 
 
-def bytes_a_weight(layers: int, tied: bool, in_backward: bool) -> tuple[float, float]:
+def bytes_a_weight(
+    layers: int, tied: bool, vocabulary: int, in_backward: bool
+) -> tuple[float, float]:
     """What a process holds between steps, and at the peak of its first three, less activations."""
     ctypes.CDLL(None).mallopt(-3, 65536)  # glibc then gives freed memory back at once
-    training_step(Transformer(1, tied), in_backward)()  # loads the compiler and the libraries
+    training_step(
+        Transformer(1, tied, vocabulary), in_backward
+    )()  # loads the compiler and the libraries
     before = resident("VmRSS")
-    model = Transformer(layers, tied)
+    model = Transformer(layers, tied, vocabulary)
     step, built = training_step(model, in_backward), resident("VmRSS")
     loss = model(torch.arange(TOKENS))
     activations = resident("VmRSS") - built
@@ -73,11 +81,11 @@ def in_a_fresh_process(*arguments: object) -> tuple[float, float]:
         return pool.submit(bytes_a_weight, *arguments).result()
 
 
-def milliseconds(layers: int, tied: bool) -> list[float]:
+def milliseconds(layers: int, tied: bool, vocabulary: int) -> list[float]:
     """Of the backward pass and the step, with gradients that cost next to nothing to compute."""
 
     def contestant(in_backward: bool) -> Callable[[], None]:
-        params = dict(Transformer(layers, tied).named_parameters())
+        params = dict(Transformer(layers, tied, vocabulary).named_parameters())
         optimizer = tw.torch.Optimizer(params.items(), RECIPE, in_backward=in_backward)
 
         def step() -> None:

@@ -49,10 +49,27 @@ def test_a_preset_passes(test, monkeypatch):
     assert result.wasSuccessful(), "\n".join(trace for _, trace in result.errors + result.failures)
 
 
+@pytest.mark.parametrize(
+    "name",
+    ["amsgrad", "lion", "lamb", "rmsprop", "adagrad", "ademamix", "prodigy", "schedule_free_adamw"],
+)
+def test_the_other_presets_take_injected_numbers(name):
+    original = getattr(optax, name, None) or getattr(optax.contrib, name)
+
+    @functools.wraps(original)
+    def ours(**arguments):
+        return tw.jax.optimizer(tw.preset(f"optax.{name}", **arguments))
+
+    params, updates = jnp.linspace(-0.01, 0.02, 4), []
+    for make in (original, ours):
+        optimizer = optax.inject_hyperparams(make)(learning_rate=0.1)
+        updates.append(jax.jit(optimizer.update)(params + 1, optimizer.init(params), params)[0])
+    assert updates[1].tolist() == pytest.approx(updates[0].tolist(), rel=1e-4)
+
+
 def test_an_injected_eps_root_is_never_ignored():
     optimizer, ones = optax.inject_hyperparams(stand_in("adam"))(learning_rate=0.1), jnp.ones(2)
     state = optimizer.init(ones)
     state.hyperparams["eps_root"] = jnp.float32(1e-3)
-    with pytest.raises(ValueError, match="cannot honour eps_root"):
-        optimizer.update(ones, state, ones)
-    assert jnp.isnan(jax.jit(optimizer.update)(ones, state, ones)[0]).all()
+    for update in (optimizer.update, jax.jit(optimizer.update)):
+        assert update(ones, state, ones)[0].tolist() == pytest.approx([-0.1 / 1.001**0.5] * 2)

@@ -1,5 +1,6 @@
 """The race, through its Python function."""
 
+import contextlib
 import functools
 import itertools
 import json
@@ -34,7 +35,9 @@ def train_by_hand(make_optimizer, steps, factor=lambda step: 1, clip=None):
             nn.utils.clip_grad_norm_(net.parameters(), clip)
         optimizer.step()
         scheduler.step()
-    return sum(loss(net, batch).item() for batch in TASK.validation) / 2
+    averages = isinstance(optimizer, tw.torch.Optimizer) and optimizer.recipe.averages
+    with optimizer.averaged() if averages else contextlib.nullcontext():
+        return sum(loss(net, batch).item() for batch in TASK.validation) / 2
 
 
 @pytest.fixture
@@ -89,7 +92,12 @@ def test_all_see_the_same_weights_batches_and_dropout(interleave):
 
 
 def test_every_rule_enters_by_name_and_its_saved_recipe_repeats_the_run(tmp_path):
-    names = sorted(settings.TUNED | settings.UNTUNED)
+    names = [
+        *sorted(settings.TUNED | settings.UNTUNED),
+        "cautious",
+        "schedulefree",
+        "cautious(muon)",
+    ]
     assert set(names) >= {getattr(tw, x).name for x in tw.__all__ if x.lower() in tw.Rule._members}
     for run in race(names, TASK, steps=20).runs:
         assert run.loss < run.curve[0].loss, run.name

@@ -24,8 +24,8 @@ def averaged(state: PyTree, params: PyTree) -> PyTree:
     weights = dict(zip(leaves.names, leaves.arrays, strict=True))
     found: dict[str, dict[str, Any]] = {name: {} for name in weights}
     for run in (x for x in runs if isinstance(x, State)):
-        trees = [("mask", run.masks), (AVERAGE, run.averages)]
-        trees += [(TO_AVERAGE, slots.get(TO_AVERAGE)) for slots in run.slots.values()]
+        trees = [(key, x.get(key)) for x in run.slots.values() for key in (AVERAGE, TO_AVERAGE)]
+        trees.append(("mask", run.masks))
         for key, held in ((key, Leaves(tree)) for key, tree in trees):
             for name, x in zip(held.names, held.arrays, strict=True):
                 if name not in weights or weights[name].shape != x.shape:

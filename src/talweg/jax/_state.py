@@ -27,6 +27,8 @@ from talweg.layout import Shape
 from talweg.ops import Array
 from talweg.recipe import Recipe
 
+OF_THE_RECIPE = "the recipe"
+
 _RECODING = "To change state_dtype, use talweg.jax.upgrade(state, tx.init(params), params=params)"
 
 
@@ -37,12 +39,12 @@ class State(NamedTuple):
         format: The version, as a key, so that it can be read from a traced state too.
         counts: How many updates each parameter has had, in the order of `explain`.
         slots: By rule and slot, a mirrored tree for each slot that has a value for each weight.
+            The recipe's average is there too, with `OF_THE_RECIPE` in place of a rule.
         masks: A mirrored tree if the recipe prunes, else None.
         carries: A mirrored tree if the recipe has `kahan`, else None.
         statistics: The other slots and any scales: by parameter, its `Treatment`, and then key.
         run: The slots of the whole run.
         diagnostics: If they are on, each parameter's three figures by its name. Otherwise None.
-        averages: A mirrored tree if the recipe has an `average`, else None.
     """
 
     format: dict[str, Array]
@@ -54,7 +56,6 @@ class State(NamedTuple):
     statistics: dict[str, dict[str, dict[str, Array]]]
     run: dict[str, Array]
     diagnostics: dict[str, Array] | None = None
-    averages: PyTree = None
 
 
 class PrunerState(NamedTuple):
@@ -89,7 +90,7 @@ def build(plan: Plan, leaves: Leaves, state: OptimizerState) -> State:
     def mirror(key: str, rule: str | None = None) -> PyTree:
         def take(entry: Entry, arrays: dict[str, Array]) -> Array:
             spec = specs_of(entry).get(key)
-            fits = spec and spec.axes == "param" and rule in (None, entry.rule.name)
+            fits = spec and spec.axes == "param" and rule in (None, OF_THE_RECIPE, entry.rule.name)
             return arrays.pop(key) if fits else optax.MaskedNode()
 
         return leaves.unflatten(list(map(take, plan.entries, rest)))
@@ -100,7 +101,6 @@ def build(plan: Plan, leaves: Leaves, state: OptimizerState) -> State:
     }
     masks = mirror("mask") if recipe.prune else None
     carries = mirror("carry") if recipe.kahan else None
-    averages = mirror(AVERAGE) if recipe.average else None
     by_axes = prunes_by_axes(recipe)
     statistics: Any = {
         entry.name: {str(Treatment.of(recipe, entry)): arrays}
@@ -118,7 +118,7 @@ def build(plan: Plan, leaves: Leaves, state: OptimizerState) -> State:
         statistics = jnp.zeros(())
     version = {f"version {FORMAT_VERSION}": jnp.full_like(state.counters.step, FORMAT_VERSION)}
     trees = slots, masks, carries, statistics
-    return State(version, state.counters, state.counts, *trees, state.run, averages=averages)
+    return State(version, state.counters, state.counts, *trees, state.run)
 
 
 def read(plan: Plan, state: State) -> OptimizerState:
@@ -171,6 +171,7 @@ def map_arrays(function: Callable[[str, str, str | None, Array], Any], state: St
     """
 
     def mirrored(tree: PyTree, key: str, rule: str | None = None) -> PyTree:
+        rule = None if rule == OF_THE_RECIPE else rule
         return jax.tree.map_with_path(lambda at, x: function(name_of(at), key, rule, x), tree)
 
     return state._replace(
@@ -180,7 +181,6 @@ def map_arrays(function: Callable[[str, str, str | None, Array], Any], state: St
         },
         masks=mirrored(state.masks, "mask"),
         carries=mirrored(state.carries, "carry"),
-        averages=mirrored(state.averages, AVERAGE),
         statistics=jax.tree.map_with_path(
             lambda at, x: function(at[0].key, at[2].key, None, x), state.statistics
         ),
@@ -262,4 +262,6 @@ def _mirrored_slots(recipe: Recipe) -> dict[str, list[str]]:
     for entry in _probes(recipe):
         specs = specs_of(entry)
         slots[entry.rule.name] |= {key for key in specs if specs[key].axes == "param"}
+    if recipe.average:
+        slots[OF_THE_RECIPE] = {AVERAGE}
     return {rule: sorted(names) for rule, names in slots.items() if names}

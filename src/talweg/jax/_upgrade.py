@@ -18,7 +18,7 @@ from talweg.engine.validation import check_version, misfit, scale_differences
 from talweg.jax import _format1_routing, _rerouting
 from talweg.jax._names import in_order, is_masked, name_of
 from talweg.jax._rerouting import Routing
-from talweg.jax._state import Held, State, held, map_arrays, mirror_of
+from talweg.jax._state import OF_THE_RECIPE, Held, State, held, map_arrays, mirror_of
 from talweg.jax._treatment import Treatment
 from talweg.jax._tree import PyTree
 from talweg.layout import Shape
@@ -135,6 +135,7 @@ def _check_routing(saved: Any, like: State) -> None:
         arrays = {
             rule: [x for tree in trees.values() for x in jax.tree.leaves(_follow(tree, path))]
             for rule, trees in slots.items()
+            if rule != OF_THE_RECIPE
         }
         mask = jax.tree.leaves(_follow(masks, path))
         keys = [*(statistics.get(name) or ()), *filter(arrays.get, arrays), ""]
@@ -183,7 +184,7 @@ def _paths(state: State) -> dict[str, tuple[Any, ...]]:
 def _from_format1(
     saved: Any, like: State, layouts: Mapping[str, str] | None, weights: Mapping[str, Array]
 ) -> State:
-    if like.averages is not None:
+    if OF_THE_RECIPE in like.slots:
         raise misfit("the recipe's average", "format 1 has none")
     _check_format1_routing(saved, like, layouts)
     named = {key: _child(_child(saved, "tally"), key) for key in Counters._fields}
