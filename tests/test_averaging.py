@@ -108,6 +108,16 @@ def test_the_weights_always_come_back_and_nothing_else_happens_meanwhile(recipe)
     optimizer.step()
 
 
+def test_autocast_keeps_no_copy_of_the_other_weights():
+    optimizer = tw.torch.Optimizer(model := Tied(), EMA)
+    train(model, optimizer, range(5))
+    with torch.autocast("cpu"):
+        before = model.branch(torch.eye(6))
+        with optimizer.averaged():
+            assert not torch.equal(model.branch(torch.eye(6)), before)
+        assert torch.equal(model.branch(torch.eye(6)), before)
+
+
 @both_kinds
 def test_in_backward_averages_alike_and_refuses_a_backward_pass_while_swapped(recipe):
     runs = [

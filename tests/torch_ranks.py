@@ -39,7 +39,7 @@ from torch_helpers import (
 
 import talweg as tw
 from talweg.engine import memory
-from talweg.torch._distributed import collectives
+from talweg.torch._distributed import collectives, shards
 
 Optimizer, train_step = tw.torch.Optimizer, tw.torch.train_step
 RAMP = tw.schedules.SparsityRamp(final=0.6, begin=1, end=5)
@@ -139,8 +139,12 @@ def check_averages_shard_and_resume(folder):
             optimizer.zero_grad()
             loss_fn(model, batch(i)).backward()
             optimizer.step()
-        with optimizer.averaged():
-            return weights(model)
+        with torch.no_grad():  # after such a pass, FSDP2 keeps the weights that it has gathered
+            before = loss_fn(model, batch(0))
+            with optimizer.averaged():
+                result = weights(model), loss_fn(model, batch(0))
+            assert loss_fn(model, batch(0)) == before != result[1]
+        return result
 
     def build(wrap, recipe):
         return (model := wrap(network())), Optimizer(model, recipe)
@@ -151,6 +155,7 @@ def check_averages_shard_and_resume(folder):
         for first, second in itertools.permutations([fsdp, DistributedDataParallel]):
             path = folder / f"average {index} {first.__name__}"
             averaged(run := build(first, recipe), range(3))
+            shards.reshard(run[0])
             save_or_load(dcp.save, run, path)
             save_or_load(dcp.load, moved := build(second, recipe), path)
             for each in (run, moved):

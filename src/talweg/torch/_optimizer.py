@@ -3,6 +3,7 @@
 import copy
 import operator
 import warnings
+import weakref
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -13,6 +14,7 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from talweg._config import convert
+from talweg._warnings import warn
 from talweg.engine import averages, report
 from talweg.engine.diagnostics import Diagnostics, not_asked_for
 from talweg.engine.parameters import Hints, Parameter, listed
@@ -29,6 +31,7 @@ from talweg.torch import (
     _reports,
     _saved_routing,
 )
+from talweg.torch._distributed import shards
 from talweg.torch._distributed.collectives import find_ddp, world_size
 from talweg.torch._groups import GivenGroup
 from talweg.torch._in_backward import refusals, tied_heads
@@ -63,6 +66,7 @@ class Optimizer(torch.optim.Optimizer):
     _request: "Request | None"
     _backward_hooks: BackwardHooks | None
     _tied_heads: list[nn.Linear]
+    _model: Callable[[], nn.Module | None]
 
     def __init__(
         self,
@@ -85,7 +89,7 @@ class Optimizer(torch.optim.Optimizer):
             refusals.check_recipe(self.recipe)
             refusals.check_alone(process_group, ())
         if isinstance(params, nn.Module):
-            self._tied_heads = tied_heads.find(params)
+            self._tied_heads, self._model = tied_heads.find(params), weakref.ref(params)
             self._training.added = dict(_parameters.of_model(params))
             params = list(self._training.added) if groups is None else groups
         elif groups is not None:
@@ -142,12 +146,25 @@ class Optimizer(torch.optim.Optimizer):
         self._close_step("averaged()")
         executor = self._executor()
         counter.settle()
+        if self._model() is None and any(map(shards.is_sharded, executor.params)):
+            warn(
+                "FSDP2 keeps gathered weights after a forward pass, and would go on using those. "
+                "Build the optimiser from the model, or call reshard() on each sharded module "
+                "before averaged() and again before its end"
+            )
+        self._drop_copies_of_weights()
         with executor.averaged():
             counter.is_swapped = True
             try:
                 yield
             finally:
                 counter.is_swapped = False
+                self._drop_copies_of_weights()
+
+    def _drop_copies_of_weights(self) -> None:
+        torch.clear_autocast_cache()
+        if (model := self._model()) is not None:
+            shards.reshard(model)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         if self._backward_hooks and not self._training.counter.damage:
@@ -386,7 +403,7 @@ class Optimizer(torch.optim.Optimizer):
 
     def _start(self, training: Training) -> None:
         self._training, self._request = training, None
-        self._backward_hooks, self._tied_heads = None, []
+        self._backward_hooks, self._tied_heads, self._model = None, [], lambda: None
         # torch keeps these hooks where only its own `load_state_dict` may read them.
         self._before_load: _Hooks = OrderedDict()
         self._after_load: _Hooks = OrderedDict()

@@ -40,6 +40,14 @@ def whole(x: Any) -> Tensor:
     return _on_its_mesh(x).full_tensor().to(x.device) if is_sharded(x) else x
 
 
+def reshard(model: torch.nn.Module) -> None:
+    """Drop the whole weights that FSDP2 keeps after a forward pass that had no backward pass."""
+    fsdp = sys.modules.get("torch.distributed.fsdp")
+    for module in model.modules() if fsdp else ():
+        if isinstance(module, getattr(fsdp, "FSDPModule", ())):
+            module.reshard()  # type: ignore[attr-defined]
+
+
 def _on_its_mesh(x: Any) -> Any:
     """An offloaded DTensor is on the CPU, where its mesh's collectives cannot reach it."""
     kind = x.device_mesh.device_type
