@@ -141,7 +141,7 @@ def test_the_kernels_follow_float32_and_equal_the_eager_path(rule):
         *((path, x, "int8") for path in COMPILED[1:] for x in ("adamw", "muon", "adafactor")),
         *((path, "adamw", "bfloat16") for path in COMPILED[1:]),
         ("jax-jit", "soap", "int8"),
-        ("keras-eager", "shampoo", "int8"),
+        ("keras-eager", "soap", "int8"),
     ],
 )
 def test_jax_and_keras_follow_float32_skip_and_resume(path, name, width):
@@ -220,6 +220,19 @@ def test_steps_come_back_after_half_of_a_strips_gradients_fall_thirtyfold(rule, 
             optimizer.step()
         sizes.append(param.detach()[:, quiet].abs().mean())
     assert sizes[1] / sizes[0] == pytest.approx(1, abs=0.1)
+
+
+def test_amsgrads_maximum_does_not_creep_up_on_rounding():
+    sizes = torch.where(torch.arange(4096) % 2 == 0, 0.01, 1.0)
+    grads, rule = sizes * (0.3 + noise(6000, 4096)), tw.Adam(amsgrad=True)
+    wide, result = (steps_of(x, grads)[-1000:, ::2].mean() for x in (rule, in_width(rule, "int8")))
+    assert result / wide == pytest.approx(1, abs=0.05)
+
+
+def test_shampoos_step_on_gradients_of_low_rank_keeps_its_direction():
+    grads, rule = noise(64, 4) @ noise(12, 4, 4, seed=1) @ noise(4, 128, seed=2), tw.Shampoo()
+    wide, result = (steps_of(x, grads)[-1].flatten() for x in (rule, in_width(rule, "int8")))
+    assert torch.cosine_similarity(wide, result, 0) > 0.99  # with a narrow momentum, it is 0.1
 
 
 @pytest.mark.parametrize("width", WIDTHS)

@@ -109,6 +109,14 @@ class TestTorch:
         assert_near(*moved(name, ["int8"] * 2, load, tmp_path, **options))
 
 
+def test_a_run_without_kahan_switches_to_one_with_it():
+    (model, _), new = network("adamw", "int8"), network("adamw", "int8")
+    stayed = model, tw.torch.Optimizer(model, RULES["adamw"])
+    train(*stayed, range(3))
+    new[1].load_state_dict(through_a_file(stayed[1].state_dict()))
+    assert [(int(x["step"]), x["carry"].any()) for x in new[1].state.values()] == [(3, False)] * 8
+
+
 def test_a_saved_file_keeps_its_8_bits():
     _, optimizer = network("adamw", "int8", torch.contiguous_format)
     tables = optimizer.state_dict()["state"].values()

@@ -5,10 +5,12 @@ from typing import Any
 
 from talweg.engine import narrow
 from talweg.engine.plan import Entry
-from talweg.engine.state import FORMAT_VERSION, ArraySpec, run_state
+from talweg.engine.state import AVERAGE, FORMAT_VERSION, ArraySpec, run_state
 from talweg.layout import View
 from talweg.ops.strips import scales_shape
 from talweg.recipe import Recipe
+
+_NEEDED_BY = {"carry": ", which kahan=True needs", AVERAGE: ", which the recipe's average needs"}
 
 
 def check_version(version: int, what: str) -> None:
@@ -54,7 +56,9 @@ def differences(
             cause = "block_size" if resized else key
             yield f"its {cause} was {_shown(was[cause])} and is now {_shown(now[cause])}"
     lacking = (key for key in specs if key not in (*arrays, *optional))
-    yield from (f"it lacks {key!r}" for key in lacking if not narrow.is_scales(key))
+    yield from (
+        f"it lacks {key!r}{_NEEDED_BY.get(key, '')}" for key in lacking if not narrow.is_scales(key)
+    )
     for key in (key for key in arrays if not narrow.is_scales(key)):
         if key not in specs:
             yield f"it has {key!r}, for which there is no use"

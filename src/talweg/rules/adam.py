@@ -42,7 +42,9 @@ class Adam(Rule):
 
     def slots(self, shape: Shape) -> dict[str, Slot]:
         slots = {"m": Slot(shape, kind="signed"), "v": Slot(shape, kind="nonnegative")}
-        return slots | ({"v_max": slots["v"]} if self.amsgrad else {})
+        if self.amsgrad:  # a maximum would keep every peak of a narrow slot's rounding
+            slots |= dict.fromkeys(("v", "v_max"), Slot(shape, kind="wide"))
+        return slots
 
     def scalars(self, xp: Ops, step: Array) -> Scalars:
         c = self.at(xp, step)

@@ -49,7 +49,8 @@ class Shampoo(Kronecker):
     def slots(self, shape: Shape) -> dict[str, Slot]:
         sides = self.sides(shape)
         slots = sides | {f"{side}_root": slot for side, slot in sides.items()}
-        slots |= {"m": Slot(shape, kind="signed"), "ready": Slot((shape[0], 1, 1))}
+        # The roots would magnify the rounding of a narrow momentum.
+        slots |= {"m": Slot(shape, kind="wide"), "ready": Slot((shape[0], 1, 1))}
         return slots | (
             {"v": Slot(shape, kind="nonnegative")} if self.graft in ("adam", "adagrad") else {}
         )

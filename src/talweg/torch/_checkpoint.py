@@ -187,7 +187,9 @@ def _differences(
     for key in filter(is_scales, was.get("keys", ())):
         if key not in table:
             yield f"it lacks {key!r}, without which its 8-bit codes cannot be read"
-    yield from validation.differences(entry, {k: x for k, x in table.items() if k in ours}, was)
+    arrays = {key: x for key, x in table.items() if key in ours}
+    unsaved = {"carry"} - set(was.get("keys", ()))  # it starts at zero when kahan is turned on
+    yield from validation.differences(entry, arrays, was, optional=unsaved)
 
 
 def _has(table: Any) -> bool:
