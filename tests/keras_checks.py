@@ -1,6 +1,8 @@
 """What must hold on every backend of Keras. Each check is given an empty folder."""
 
 import warnings
+from contextlib import nullcontext
+from functools import partial
 from pathlib import Path
 
 import harness
@@ -391,13 +393,39 @@ def check_validation_sees_the_averaged_weights_and_training_does_not(folder):
         plain, plain_history = fit(recipe)
         np.testing.assert_equal(model.get_weights(), plain.get_weights())
         assert history["val_loss"][-1] != plain_history["val_loss"][-1]
-        predicted = model.predict(x, verbose=0, callbacks=[tw.keras.Averaged()])
-        loaded = keras.saving.load_model(folder / "averaged.keras")
-        with loaded.optimizer.averaged():
-            np.testing.assert_allclose(loaded.predict(x, verbose=0), predicted, atol=1e-6)
-            with pytest.raises(RuntimeError, match="cannot save while"):
-                loaded.save(folder / "swapped.keras")
-        np.testing.assert_allclose(np.mean((predicted - x) ** 2), history["val_loss"][-1], 1e-5)
-        with pytest.raises(RuntimeError, match="swapped in"), model.optimizer.averaged():
-            model.fit(x, x, 4, verbose=0)
-        np.testing.assert_equal(model.get_weights(), plain.get_weights())
+        with pytest.raises(ValueError, match="Averaged serves fit"):
+            model.predict(x, verbose=0, callbacks=[tw.keras.Averaged()])
+        model.save_weights(file := folder / "averaged.weights.h5")
+        unbuilt, content = keras.models.clone_model(model), file.read_bytes()
+        unbuilt.compile(tw.keras.Optimizer(recipe), "mse")
+        unbuilt.load_weights(file)
+        for each in (model, unbuilt, keras.saving.load_model(folder / "averaged.keras")):
+            with each.optimizer.averaged():
+                loss = np.mean((each.predict(x, verbose=0) - x) ** 2)
+                for call in (partial(each.save_weights, file), partial(each.fit, x, x)):
+                    with pytest.raises(
+                        RuntimeError, match="while the averaged weights are swapped"
+                    ):
+                        call()
+            np.testing.assert_allclose(loss, history["val_loss"][-1], 1e-5)
+            np.testing.assert_equal(each.get_weights(), plain.get_weights())
+        assert file.read_bytes() == content
+
+
+def check_ctrl_c_in_validation_leaves_the_weights_themselves(folder):
+    class Interrupt(keras.callbacks.Callback):
+        def on_test_begin(self, logs=None):
+            raise KeyboardInterrupt
+
+    x, models = np.eye(4, dtype="float32"), []
+    stopping = keras.callbacks.EarlyStopping(restore_best_weights=True)
+    for callbacks in ([], [tw.keras.Averaged(), stopping]):
+        keras.utils.set_random_seed(0)
+        models.append(model := keras.Sequential([keras.Input((4,)), keras.layers.Dense(4)]))
+        model.compile(tw.keras.Optimizer(tw.Recipe(tw.SGD(0.1), average=tw.Average())), "mse")
+        options = {"validation_data": (x, x), "shuffle": False, "verbose": 0}
+        warning = pytest.warns(match="not their average") if callbacks else nullcontext()
+        with warning, pytest.raises(KeyboardInterrupt):
+            model.fit(x, x, 1, callbacks=[*callbacks, Interrupt()], **options)
+    np.testing.assert_equal(*(model.get_weights() for model in models))
+    assert len({model.evaluate(x, x, verbose=0) for model in models}) == 1

@@ -168,6 +168,21 @@ def test_state_of_another_inner_rule_is_refused():
 # Faults
 
 
+class Factor(Plain, abstract=True):
+    """Its `shrink` means something else."""
+
+    def scalars(self, xp, step):
+        return Scalars(lr=self.lr, shrink=1 - self.lr * self.weight_decay)
+
+    def update(self, xp, grad, param, state, c):
+        return c.shrink * param - param - c.lr * grad, {}
+
+
+class Clashing(Wrapper, abstract=True):
+    def scalars(self, xp, step):
+        return Scalars(**vars(super().scalars(xp, step)), eps=1.0)
+
+
 @pytest.mark.parametrize("path", COMPILED)
 @pytest.mark.parametrize(
     ("make", "message"),
@@ -193,6 +208,14 @@ def test_state_of_another_inner_rule_is_refused():
         (lambda: tw.Cautious(tw.ScheduleFree(tw.SGD())), "must be the outer of the two"),
         (lambda: tw.Cautious(tw.Cautious(tw.SGD())), "both rules have the argument 'mask_decay'"),
         (lambda: tw.Cautious(tw.Adam(weight_decay=0.1), mask_decay=True), "needs decoupled"),
+        (
+            lambda: tw.Cautious(Halved(tw.Adam(weight_decay=0.1)), mask_decay=True),
+            "needs decoupled",
+        ),
+        (lambda: Halved(Factor(weight_decay=0.1)), r"Halved\(Factor\): the weight decay of Factor"),
+        (lambda: Clashing(tw.AdamW()), r"Clashing\(AdamW\): two scalars have the name 'eps'"),
+        (lambda: tw.Recipe(tw.Prodigy(), overrides={"b": {"d_coef": 0.5}}), "share its d_coef"),
+        (lambda: tw.Recipe(tw.ScheduleFree(tw.SGD()), overrides={"b": {"r": 1}}), "share its r"),
         (lambda: tw.Cautious(tw.AdamW), "Cautious: rule must be a Rule"),
         (lambda: tw.Recipe(tw.LAMB(), lazy=True), "lazy=True cannot serve LAMB"),
     ],
@@ -200,6 +223,21 @@ def test_state_of_another_inner_rule_is_refused():
 def test_a_fault_is_named_when_the_optimiser_is_built(make, message, path):
     with pytest.raises(ValueError, match=message), start(path, make(), PARAMS):
         pass
+
+
+def test_a_shared_setting_that_one_group_changes_is_refused():
+    groups = [{"params": [torch.ones(2, requires_grad=True)]} for _ in "ab"]
+    optimizer = tw.torch.Optimizer(groups, tw.Prodigy())
+    optimizer.param_groups[1]["d_coef"] = 0.5
+    optimizer.param_groups[0]["params"][0].grad = torch.ones(2)
+    with pytest.raises(ValueError, match=r"share its d_coef.*0\.5, 1\.0"):
+        optimizer.step()
+
+
+def test_jax_asks_for_the_params_that_a_users_rule_reads():
+    tx = tw.jax.optimizer(variant(update=lambda _, xp, g, param, *__: (-g * abs(param), {})))
+    with pytest.raises(ValueError, match="Mine reads the value"):
+        tx.update(PARAMS, tx.init(PARAMS))
 
 
 def test_a_rule_that_is_written_for_torch_alone_still_runs():
@@ -276,6 +314,32 @@ def test_a_users_rule_takes_precedence_over_a_built_in_one(own_names, name):
     lion = type("Lion", (Plain,), {"name": name})
     assert type(tw.Recipe.from_dict({"rule": "lion"}).rule) is lion
     assert type(line_up(["lion"])[1].recipe.rule) is lion
+
+
+def test_a_subclass_may_build_on_its_parents_parts():
+    def parts(self, *arguments):
+        direction, decay, new = tw.AdamW.parts(self, *arguments)
+        return direction / 2, decay, new
+
+    rules = type("Half", (tw.AdamW,), {"parts": parts}, abstract=True)(), Halved(tw.AdamW())
+    np.testing.assert_equal(*(run("numpy", rule, PARAMS, GRADS) for rule in rules))
+
+
+def test_a_subclass_keeps_the_meaning_of_its_own_arguments():
+    @dataclass(frozen=True)
+    class Own(tw.AdamW, abstract=True):
+        nesterov: bool = True
+        amsgrad: bool = True
+
+        def update(self, *arguments):
+            return super().update(*arguments)
+
+    @dataclass(frozen=True)
+    class NewDefault(tw.AdamW, abstract=True):
+        nesterov: bool = True
+
+    for pair in [(Own(), tw.AdamW()), (NewDefault(), tw.AdamW(nesterov=True))]:
+        np.testing.assert_equal(*(run("numpy", rule, PARAMS, GRADS) for rule in pair))
 
 
 def test_check_rule_passes_a_sound_rule_in_every_framework():

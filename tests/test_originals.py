@@ -107,6 +107,21 @@ def test_prodigy_finds_the_originals_rate_from_its_default_start():
     torch.testing.assert_close(*weights)
 
 
+@pytest.mark.parametrize("safeguard", [False, True])
+def test_prodigy_follows_the_original_through_a_warm_up_from_zero(safeguard):
+    weights = [torch.tensor(PARAMS["matrix"], requires_grad=True) for _ in range(2)]
+    warmup, options = tw.schedules.Warmup(10), {"safeguard_warmup": safeguard}
+    theirs = prodigyopt.Prodigy(weights[:1], **options)
+    ours = tw.torch.Optimizer(weights[1:], tw.Recipe(tw.Prodigy(**options), warmup))
+    for step in range(50):
+        theirs.param_groups[0]["lr"] = warmup(step)
+        for weight, optimizer in zip(weights, (theirs, ours), strict=True):
+            weight.grad = weight.detach() ** 3
+            optimizer.step()
+    assert theirs.param_groups[0]["d"] > 1e-3
+    torch.testing.assert_close(*weights)
+
+
 def test_schedule_free_muon_follows_the_original_wrapper_around_ours():
     weights = [torch.tensor(PARAMS["matrix"], requires_grad=True) for _ in range(2)]
     inner = tw.torch.Optimizer([("w", weights[0])], muon := tw.Muon(0.05))

@@ -208,3 +208,43 @@ def test_a_second_training_says_that_the_schedule_goes_on(fit):
     trainer = fit(tw.Recipe(RULE, COSINE))
     with pytest.warns(UserWarning, match=f"schedule goes on from step {STEPS}"):
         trainer.train()
+
+
+FREE = tw.ScheduleFree(tw.SGD(lr=0.5))
+
+
+def test_the_trainer_evaluates_the_average_and_trains_and_saves_the_weights(fit):
+    trainer = fit(FREE, save_steps=2, lr_scheduler_type="constant", max_grad_norm=0.0)
+    model, optimizer, data = trainer.model.eval(), trainer.talweg_optimizer, rows(TOKENS[:4])
+    with optimizer.averaged():
+        expected = model(TOKENS[:4], labels=TOKENS[:4]).loss.item()
+    assert trainer.evaluate(data)["eval_loss"] == pytest.approx(expected)
+    assert model(TOKENS[:4], labels=TOKENS[:4]).loss.item() != pytest.approx(expected)
+    with pytest.raises(ValueError, match="load_best_model_at_end would load"):
+        fit(FREE, load_best_model_at_end=True, save_strategy="no")
+
+
+def test_lightning_validates_the_average_and_trains_and_saves_the_weights(tmp_path):
+    import lightning
+
+    class Line(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.weight, self.seen = torch.nn.Parameter(torch.zeros(1)), []
+
+        def training_step(self, batch):
+            return -self.weight.sum()
+
+        def validation_step(self, batch):
+            self.seen.append(self.weight.item())
+
+        def configure_optimizers(self):
+            recipe = tw.Recipe(tw.SGD(lr=1.0), average=tw.Average())
+            return tw.torch.lightning_optimizer(self, recipe)
+
+    batches = torch.utils.data.DataLoader(torch.zeros(2))
+    saving = lightning.pytorch.callbacks.ModelCheckpoint(tmp_path, save_on_train_epoch_end=False)
+    trainer = lightning.Trainer(max_epochs=2, logger=False, callbacks=[saving], accelerator="cpu")
+    trainer.fit(module := Line(), batches, batches)
+    assert (module.seen, module.weight.item()) == ([0, 0, 1.5, 1.5, 2.5, 2.5], 4)
+    assert torch.load(saving.best_model_path, weights_only=False)["state_dict"]["weight"] == 4

@@ -1,6 +1,6 @@
 """The arithmetic that surrounds a rule in a step. Every driver runs it, or traces it."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from talweg.engine import narrow
@@ -45,6 +45,18 @@ def scalars(xp: Ops, rule: Rule, rate: Array, count: Array, run: State) -> Scala
     c = rule.with_settings(lr=rate).scalars(xp, count)
     vars(c).update({name: run[run_key(rule, name)] for name in rule.run_slots()})
     return c
+
+
+def check_shared(rules: Sequence[Rule]) -> None:
+    """Raise unless these rules, which share their slots of the run, would advance them alike."""
+    for key in rules[0].shared_settings:
+        values = [getattr(rule, key) for rule in rules]
+        known = {x for x in values if isinstance(x, int | float | None)}
+        if len(known) > 1:
+            raise ValueError(
+                f"all the parameters that take {rules[0].title} share its {key}, and groups or "
+                f"overrides give it the values {', '.join(sorted(map(str, known)))}"
+            )
 
 
 def add_up(xp: Ops, rule: Rule, summands: Iterable[State], dtype: str) -> State:

@@ -7,6 +7,7 @@ from typing import NamedTuple, Self
 
 from talweg.engine.narrow import Codes
 from talweg.engine.parameters import Parameter
+from talweg.engine.phases import check_shared
 from talweg.engine.route_checks import check_routes
 from talweg.engine.routing import Route, find_routes, select_pruned, split
 from talweg.engine.state import ArraySpec, Storage, codes_of, parameter_state
@@ -128,6 +129,10 @@ class Plan:
 
     recipe: Recipe
     entries: Sequence[Entry]
+
+    def __post_init__(self) -> None:
+        for sharers in self.run_sharers:
+            check_shared([self.entries[index].rule for index in sharers.indices])
 
     @classmethod
     def make(cls, recipe: Recipe, parameters: Sequence[Parameter]) -> "Plan":

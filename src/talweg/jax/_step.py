@@ -141,7 +141,9 @@ def _check_needs_no_params(settings: Settings, plan: Plan) -> None:
     for entry in plan.entries:
         reasons = {
             "diagnostics=True": settings.diagnostics,
-            entry.rule.title: entry.rule.reads_param or entry.rule.run_slots(),
+            entry.rule.title: entry.rule.reads_param
+            or entry.needs.reads_param
+            or entry.rule.run_slots(),
             "the average": entry.averaged,
             "auto_rate": plan.recipe.auto_rate,
             "pruning": entry.pruned,

@@ -1,34 +1,50 @@
-"""A callback that has Keras evaluate the averaged weights."""
+"""A callback that has `fit` validate the averaged weights."""
 
-from contextlib import ExitStack
+import functools
 from typing import Any
 
 import keras
 
+from talweg._warnings import warn
 from talweg.engine.averages import none_kept
 from talweg.keras._optimizer import find_optimizer
 
 
 class Averaged(keras.callbacks.Callback):
-    """Swaps the averaged weights in for validation, `evaluate` and `predict`, and back afterwards.
+    """Has `fit` validate the averaged weights. Training and checkpoints keep the others.
 
-    Training, and any checkpoint that is saved between epochs, keep the weights themselves.
+    Outside `fit`, use `with optimizer.averaged():`.
     """
 
-    def __init__(self) -> None:
-        super().__init__()
-        self._swap = ExitStack()
+    model: Any
 
     def on_train_begin(self, logs: Any = None) -> None:
-        self._swap.close()  # an evaluation that raised has had no end
+        """No callback hears of an error or of Ctrl-C, so the swap goes around `evaluate` itself."""
         if not find_optimizer(self.model).recipe.averages:
             raise none_kept()  # now, and not after an epoch
+        vars(self.model)["evaluate"] = functools.partial(self._evaluate, self.model)
+
+    def on_train_end(self, logs: Any = None) -> None:
+        vars(self.model).pop("evaluate", None)
 
     def on_test_begin(self, logs: Any = None) -> None:
-        self._swap.enter_context(find_optimizer(self.model).averaged())
+        if not find_optimizer(self.model)._swapped:
+            raise ValueError(
+                "the callback Averaged serves fit. Call evaluate and predict inside "
+                "`with model.optimizer.averaged():`"
+            )
 
-    def on_test_end(self, logs: Any = None) -> None:
-        find_optimizer(self.model)  # on JAX, this gives the variables their values back
-        self._swap.close()
+    on_predict_begin = on_test_begin
 
-    on_predict_begin, on_predict_end = on_test_begin, on_test_end
+    def _evaluate(self, model: keras.Model, *arguments: Any, **options: Any) -> Any:
+        evaluate = functools.partial(type(model).evaluate, model, *arguments, **options)
+        callbacks = getattr(options.get("callbacks"), "callbacks", ())
+        if self not in callbacks:  # it is not this fit's validation
+            return evaluate()
+        if any(getattr(x, "restore_best_weights", False) for x in callbacks):
+            warn(
+                "restore_best_weights brings back the best epoch's weights, and not their average. "
+                "Use ModelCheckpoint(save_best_only=True), whose file has the average too"
+            )
+        with find_optimizer(model).averaged():
+            return evaluate()

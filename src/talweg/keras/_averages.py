@@ -1,7 +1,10 @@
 """Swaps the variables' averages in, and back."""
 
+import gc
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
+from typing import Any, NoReturn
 
 import keras
 import numpy as np
@@ -10,6 +13,36 @@ from talweg.engine import averages
 from talweg.keras._backends import backend
 from talweg.keras._executor import Executor
 from talweg.rules.base import TO_AVERAGE
+
+_REFUSED = dict.fromkeys(["fit", "train_on_batch"], "step")
+_REFUSED |= {"save": "save", "save_weights": "save", "load_weights": "load"}
+
+
+def model_of(optimizer: Any) -> keras.Model | None:
+    """The model that was compiled with it. Keras does not tell it, so all are searched."""
+    for model in (x for x in gc.get_objects() if issubclass(type(x), keras.Model)):
+        found = getattr(model, "optimizer", None)
+        if getattr(found, "inner_optimizer", found) is optimizer:
+            return model
+    return None
+
+
+@contextmanager
+def refusing(model: keras.Model | None) -> Iterator[None]:
+    """Keras would empty a file, or run a compiled step, before the optimiser hears of it."""
+
+    def refuse(action: str, *_: object, **__: object) -> NoReturn:
+        raise averages.while_swapped(action)
+
+    attributes = {} if model is None else vars(model)
+    before = {name: attributes[name] for name in _REFUSED if name in attributes}
+    attributes.update({name: partial(refuse, action) for name, action in _REFUSED.items()})
+    try:
+        yield
+    finally:
+        for name in _REFUSED:
+            del attributes[name]
+        attributes.update(before)
 
 
 @contextmanager

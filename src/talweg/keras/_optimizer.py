@@ -1,7 +1,8 @@
 """A recipe as a Keras optimiser: what users call, and the hooks by which Keras takes a step."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+import weakref
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple, NoReturn, Self
 
@@ -68,6 +69,7 @@ class Optimizer(StatefulOptimizer):
             convert(diagnostics, bool, "diagnostics"),
         )
         super().__init__(recipe, survey, jit_compile, diagnose, options)
+        self._model: Callable[[], Any] = lambda: None
         self._reduced: _Reduced | None = None
         self._filled: frozenset[Any] = frozenset()
 
@@ -124,15 +126,23 @@ class Optimizer(StatefulOptimizer):
         """
         if not self.recipe.averages:
             raise averages.none_kept()
-        if self._swapped or self._executor is None:
-            yield
+        model = self._compiled_model()
+        if self._executor is None and self._pending is not None and model is not None:
+            self.build(model.trainable_variables)
+        if self._swapped or (self._executor is None and self._pending is None):
+            yield  # before the first step, the weights are their own average
             return
-        with _averages.swapped_in(self._settled()):
+        with _averages.swapped_in(self._settled()), _averages.refusing(model):
             self._swapped = True
             try:
                 yield
             finally:
                 self._swapped = False
+
+    def _compiled_model(self) -> keras.Model | None:
+        if self._model() is None and (model := _averages.model_of(self)) is not None:
+            self._model = weakref.ref(model)
+        return self._model()
 
     def _pruned(self) -> dict[str, Array]:
         """The present value of each pruned variable, by name."""

@@ -23,11 +23,13 @@ class Needs(NamedTuple):
         totals: For each call of `xp.totals` in an update, the number of its arrays.
         summands: The run's slots for which it sums over all parameters.
         observes: Whether `observe` does anything.
+        reads_param: Whether its update was seen to depend on the parameter.
     """
 
     totals: tuple[int, ...] = ()
     summands: tuple[str, ...] = ()
     observes: bool = True
+    reads_param: bool = False
 
 
 class BrokenRule(ValueError):
@@ -105,6 +107,8 @@ def _examine(rule: Rule) -> Needs:
             raise BrokenRule(
                 rule, f"it reads {error.name!r}, which is not among its scalars"
             ) from None
+        if isinstance(error, TypeError) and "multiple values for keyword" in str(error):
+            raise BrokenRule(rule, f"two scalars have the name {str(error).split()[-1]}") from None
         return Needs()  # it may be written for one framework's arrays, and work there
 
 
@@ -158,7 +162,22 @@ def _try(rule: Rule, shape: Shape, slots: Mapping[str, Slot], stacked: bool) -> 
             rule, f"`update` gave a delta of {_shown(result[0])} for a parameter of shape {shape}"
         )
     _check_state(rule, "update", result[1], shapes)
-    return Needs(tuple(calls), tuple(summands), bool(observed))
+    varied = np.linspace(-2, 3, grad.size).reshape(shape)
+    _check_parts(rule, xp, grad, varied, state, c)
+    other = rule.update(xp, grad, varied, state, c)
+    pairs = zip((result[0], *result[1].values()), (other[0], *other[1].values()), strict=True)
+    reads_param = not all(np.array_equal(a, b, equal_nan=True) for a, b in pairs)
+    return Needs(tuple(calls), tuple(summands), bool(observed), reads_param)
+
+
+def _check_parts(rule: Rule, *arguments: Any) -> None:
+    """Where a wrapper takes an inner rule's `parts`, they must add up to that rule's update."""
+    for inner in wrapped_by(rule):
+        if hasattr(type(rule).update, "sums_parts"):
+            direction, decay, _ = inner.parts(*arguments)
+            if not np.allclose(direction + decay, inner.update(*arguments)[0], 1e-6, 1e-12, True):
+                raise Inseparable.of(inner)
+        _check_parts(inner, *arguments)
 
 
 def _check_state(rule: Rule, method: str, new: State, shapes: Mapping[str, Shape]) -> None:

@@ -6,7 +6,17 @@ from typing import ClassVar, Literal
 from talweg._config import NonNegative
 from talweg.layout import Shape
 from talweg.ops import Array, Ops
-from talweg.rules.base import Rule, Scalars, Slot, State, average, decay_scalars, is_zero, with_l2
+from talweg.rules.base import (
+    Rule,
+    Scalars,
+    Slot,
+    State,
+    average,
+    decay_scalars,
+    is_zero,
+    option,
+    with_l2,
+)
 from talweg.schedules.base import Beta, Rate
 
 
@@ -42,7 +52,9 @@ class Adam(Rule):
 
     def slots(self, shape: Shape) -> dict[str, Slot]:
         slots = {"m": Slot(shape, kind="signed"), "v": Slot(shape, kind="nonnegative")}
-        if self.amsgrad:  # a maximum would keep every peak of a narrow slot's rounding
+        if option(
+            self, Adam, "amsgrad"
+        ):  # a maximum would keep every peak of a narrow slot's rounding
             slots |= dict.fromkeys(("v", "v_max"), Slot(shape, kind="wide"))
         return slots
 
@@ -51,11 +63,11 @@ class Adam(Rule):
         beta1, beta2 = c.betas
         filled1, filled2 = (xp.one_minus_power(beta, step + 1) for beta in c.betas)
         root, options = xp.sqrt(filled2), {}
-        if not is_zero(self.eps_root):
+        if not is_zero(option(self, Adam, "eps_root")):
             options["eps_root"] = c.eps_root * filled2
-        if self.amsgrad:
+        if option(self, Adam, "amsgrad"):
             options["filled"] = filled2 if self.max_of == "corrected" else 1.0
-        if self.nesterov:
+        if option(self, Adam, "nesterov"):
             options["ahead"] = beta1 * filled1 / xp.one_minus_power(beta1, step + 2)
         return Scalars(
             beta1=beta1,

@@ -56,11 +56,14 @@ class Rule(Config, family="rule"):
     refreshed: ClassVar[tuple[str, ...]] = ()
     """The slots that `refresh` returns. A rule that has any is a preconditioner."""
 
+    shared_settings: ClassVar[tuple[str, ...]] = ()
+    """The arguments that `advance_run` reads. All of the rule's parameters must agree on them."""
+
     def __init_subclass__(cls, **options: Any) -> None:
         """An inherited `update` would pass over a class's own `parts`, and the other way round."""
         super().__init_subclass__(**options)
         if "update" in vars(cls) and "parts" not in vars(cls):
-            cls.parts = Rule.parts  # type: ignore[method-assign]
+            cls.parts = _separated(vars(cls)["update"])  # type: ignore[method-assign]
         elif callable(parts := vars(cls).get("parts")) and "update" not in vars(cls):
             cls.update = _summed(parts)  # type: ignore[method-assign]
 
@@ -90,17 +93,7 @@ class Rule(Config, family="rule"):
         −shrink·θ for the scalar `shrink`, and the direction is the delta when that is 0. Decay
         that joins the gradient is part of the direction.
         """
-        decay = getattr(self, "weight_decay", 0.0)
-        if wrapped_by(self):
-            raise Inseparable(f"{self.title} has no `parts`, so it must be the outer of the two")
-        if not hasattr(c, "shrink") and isinstance(decay, float | Schedule) and decay != 0:
-            raise Inseparable(
-                f"the weight decay of {self.title} cannot be told from its direction. Have its "
-                "`scalars` give shrink = lr·weight_decay and its `update` subtract shrink·param, "
-                "or define `parts`"
-            )
-        direction, new = self.update(xp, grad, param, state, Scalars(**vars(c) | {"shrink": 0.0}))
-        return direction, -getattr(c, "shrink", 0.0) * param, new
+        return _separated(type(self).update)(self, xp, grad, param, state, c)
 
     # For a rule that works on matrices
 
@@ -186,6 +179,14 @@ class Rule(Config, family="rule"):
 class Inseparable(ValueError):
     """A wrapper asked for the `parts` of a rule that has none."""
 
+    @classmethod
+    def of(cls, rule: Rule) -> Self:
+        return cls(
+            f"the weight decay of {rule.title} cannot be told from its direction. Have its "
+            "`scalars` give shrink = lr·weight_decay and its `update` subtract shrink·param, "
+            "or define `parts`"
+        )
+
 
 class MatrixRule(Rule, abstract=True):
     """A rule for hidden weight matrices. Blocks of equal shape are batched across parameters.
@@ -220,6 +221,19 @@ def structure(rule: Rule) -> tuple[Any, ...]:
     return _classes(rule), isinstance(rule.lr, Schedule), *settings
 
 
+def option(rule: Rule, owner: type[Rule], key: str) -> Any:
+    """One of the `owner` class's options, or its default if a subclass has taken over the name.
+
+    A subclass that declares it again beside maths of its own applies it by itself.
+    """
+    for kind in type(rule).__mro__:
+        if kind is owner:
+            break
+        if key in vars(kind) and vars(kind).keys() & {"slots", "scalars", "update"}:
+            return getattr(owner, key)
+    return getattr(rule, key)
+
+
 def keeps_average(rule: Rule) -> bool:
     view = rule.view(layout := Layout((2, 3), "oi"))
     return TO_AVERAGE in rule.slots(view.stacks[0] if view else layout.shape)
@@ -230,6 +244,23 @@ def wrapped_by(rule: Rule) -> list[Rule]:
     return [x for x in vars(rule).values() if isinstance(x, Rule)]
 
 
+def _separated(
+    update: Callable[..., tuple[Array, State]],
+) -> Callable[..., tuple[Array, Array, State]]:
+    def parts(
+        self: Rule, xp: Ops, grad: Array, param: Array, state: State, c: Scalars
+    ) -> tuple[Array, Array, State]:
+        decay = getattr(self, "weight_decay", 0.0)
+        if wrapped_by(self):
+            raise Inseparable(f"{self.title} has no `parts`, so it must be the outer of the two")
+        if not hasattr(c, "shrink") and isinstance(decay, float | Schedule) and decay != 0:
+            raise Inseparable.of(self)
+        direction, new = update(self, xp, grad, param, state, Scalars(**vars(c) | {"shrink": 0.0}))
+        return direction, -getattr(c, "shrink", 0.0) * param, new
+
+    return parts
+
+
 def _summed(parts: Callable[..., tuple[Array, Array, State]]) -> Callable[..., tuple[Array, State]]:
     def update(
         self: Rule, xp: Ops, grad: Array, param: Array, state: State, c: Scalars
@@ -237,6 +268,7 @@ def _summed(parts: Callable[..., tuple[Array, Array, State]]) -> Callable[..., t
         direction, decay, new = parts(self, xp, grad, param, state, c)
         return direction + decay, new
 
+    vars(update)["sums_parts"] = True
     return update
 
 

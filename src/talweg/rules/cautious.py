@@ -3,7 +3,7 @@
 from dataclasses import KW_ONLY, dataclass
 
 from talweg.ops import Array, Ops
-from talweg.rules.base import Scalars, State
+from talweg.rules.base import Scalars, State, is_zero
 from talweg.rules.wrapper import Wrapper
 
 
@@ -27,9 +27,16 @@ class Cautious(Wrapper):
     mask_decay: bool = False
 
     def _check(self) -> None:
-        if self.mask_decay and not getattr(self.rule, "decoupled", True) and self.weight_decay:
+        inner = self.rule
+        while isinstance(inner, Wrapper):
+            inner = inner.rule
+        if (
+            self.mask_decay
+            and not getattr(inner, "decoupled", True)
+            and not is_zero(inner.weight_decay)
+        ):
             raise ValueError(
-                f"Cautious: mask_decay needs decoupled weight decay, and {self.rule.title} adds "
+                f"Cautious: mask_decay needs decoupled weight decay, and {inner.title} adds "
                 "its decay to the gradient"
             )
 

@@ -2,12 +2,12 @@
 
 import math
 from dataclasses import KW_ONLY, dataclass
-from typing import Annotated
+from typing import Annotated, ClassVar
 
 from talweg._config import NonNegative, Positive, Range
 from talweg.layout import Shape
 from talweg.ops import Array, Ops
-from talweg.rules.base import Rule, Scalars, Slot, State, average, with_l2
+from talweg.rules.base import Rule, Scalars, Slot, State, with_l2
 from talweg.schedules.base import Beta, Rate
 
 
@@ -21,6 +21,7 @@ class Prodigy(Rule):
 
     All of its parameters share r and d. The arguments are those of `prodigyopt`: β3 is √β2 unless
     given, d grows by at most `growth_rate` a step, and `safeguard_warmup` leaves lr out of s.
+    With `rests_at_zero`, as there but not in optax, a step at a rate of 0 leaves the state alone.
     """
 
     lr: Rate = 1.0
@@ -35,6 +36,9 @@ class Prodigy(Rule):
     d0: Positive = 1e-6
     d_coef: NonNegative = 1.0
     growth_rate: Annotated[float, Range(1)] | None = None
+    rests_at_zero: bool = True
+
+    shared_settings: ClassVar = ("beta3", "d0", "d_coef", "growth_rate")
 
     def __post_init__(self) -> None:
         if isinstance(self.growth_rate, float) and self.growth_rate == math.inf:
@@ -58,10 +62,16 @@ class Prodigy(Rule):
         beta1, beta2 = c.betas
         debias = xp.sqrt(xp.one_minus_power(beta2, step + 1)) / xp.one_minus_power(beta1, step + 1)
         rate = c.lr * debias if self.use_bias_correction else c.lr
+        awake = xp.real(c.lr > 0) if self.rests_at_zero else 1.0
+        beta3 = beta2**0.5 if c.beta3 is None else c.beta3
         return Scalars(
-            **{"beta1": beta1, "beta2": beta2, "eps": c.eps, "d0": c.d0, "rate": rate},
-            beta3=beta2**0.5 if c.beta3 is None else c.beta3,
-            s_rate=1.0 if self.safeguard_warmup else rate,
+            rate=rate,
+            weight1=awake * (1 - beta1),
+            weight2=awake * (1 - beta2),
+            beta3=1 - awake * (1 - beta3),
+            s_rate=awake if self.safeguard_warmup else rate,
+            eps=c.eps,
+            d0=c.d0,
             decay=c.weight_decay if self.decouple else 0.0,
             l2=0.0 if self.decouple else c.weight_decay,
         )
@@ -85,7 +95,8 @@ class Prodigy(Rule):
         self, xp: Ops, grad: Array, param: Array, state: State, c: Scalars
     ) -> tuple[Array, Array, State]:
         grad, d = with_l2(grad, param, c), c.d_before
-        m, v = average(state["m"], d * grad, c.beta1), average(state["v"], (d * grad) ** 2, c.beta2)
+        m = state["m"] + c.weight1 * (d * grad - state["m"])
+        v = state["v"] + c.weight2 * ((d * grad) ** 2 - state["v"])
         direction = -c.rate * d * m / (xp.sqrt(v) + c.d * c.eps)
         new = {"m": m, "v": v, "s": _next_s(grad, state, d, c)}
         return direction, -c.rate * d * c.decay * param, new

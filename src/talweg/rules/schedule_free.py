@@ -32,6 +32,10 @@ class ScheduleFree(Wrapper):
         """x − y gives both x and z, and is small, so it loses less to rounding than either."""
         return {**super().slots(shape), TO_AVERAGE: Slot(shape, kind="wide")}
 
+    @property
+    def shared_settings(self) -> tuple[str, ...]:  # type: ignore[override]
+        return (*super().shared_settings, "weight_lr_power", "r")
+
     def run_slots(self) -> dict[str, float]:
         own = ("averaged_steps", "highest_lr", "weight_sum", "newest_share")
         return super().run_slots() | dict.fromkeys(own, 0.0)

@@ -5,7 +5,7 @@ from dataclasses import KW_ONLY, dataclass
 from talweg._config import Fraction
 from talweg.layout import Shape
 from talweg.ops import Array, Ops
-from talweg.rules.base import Rule, Scalars, Slot, State, decay_scalars, is_zero, with_l2
+from talweg.rules.base import Rule, Scalars, Slot, State, decay_scalars, is_zero, option, with_l2
 from talweg.schedules.base import Beta, Rate
 
 
@@ -30,7 +30,8 @@ class SGD(Rule):
     dampening: Fraction = 0.0
 
     def _check(self) -> None:
-        if self.nesterov and isinstance(self.dampening, float) and self.dampening:
+        dampening = option(self, SGD, "dampening")
+        if self.nesterov and isinstance(dampening, float) and dampening:
             raise ValueError("SGD: nesterov needs a dampening of 0")
 
     def slots(self, shape: Shape) -> dict[str, Slot]:
@@ -39,7 +40,7 @@ class SGD(Rule):
     def scalars(self, xp: Ops, step: Array) -> Scalars:
         c = self.at(xp, step)
         inner, outer = (c.lr, 1.0) if self.rate_in_momentum else (1.0, c.lr)
-        if not (is_zero(self.dampening) or is_zero(self.momentum)):
+        if not (is_zero(option(self, SGD, "dampening")) or is_zero(self.momentum)):
             inner = inner * (1 - c.dampening * xp.real(step > 0))
         return Scalars(
             inner=inner, outer=outer, momentum=c.momentum, **decay_scalars(c, self.decoupled)

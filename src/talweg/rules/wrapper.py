@@ -65,6 +65,10 @@ class Wrapper(Rule, abstract=True):
     def refresh(self, xp: Ops, state: State, c: Scalars) -> tuple[State, Array]:
         return self.rule.refresh(xp, state, c)
 
+    @property
+    def shared_settings(self) -> tuple[str, ...]:  # type: ignore[override]
+        return self.rule.shared_settings
+
     def run_slots(self) -> dict[str, float]:
         return self.rule.run_slots()
 

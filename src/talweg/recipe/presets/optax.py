@@ -292,6 +292,7 @@ class OptaxProdigy(Preset):
         return Prodigy(
             *(self.learning_rate, self.betas, self.beta3, self.eps, self.weight_decay),
             use_bias_correction=True,
+            rests_at_zero=False,
             safeguard_warmup=self.safeguard_warmup,
             d0=self.estim_lr0,
             d_coef=self.estim_lr_coef,

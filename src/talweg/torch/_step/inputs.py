@@ -147,6 +147,7 @@ class StepInputs:
 
     def of_run(self, sharers: Sharers, route: Route) -> tuple[Rule, Scalars]:
         """For `advance_run`, given the route of the first of its entries."""
+        phases.check_shared(list(map(self._rules, sharers.routes)))
         rate = max(self._rate(self._rules(x)) * self._auto(x) for x in sharers.routes)
         rule, count = self._rules(route), self.counts[sharers.indices[0]]
         return rule, phases.scalars(host, rule, rate, count, self.run)

@@ -6,6 +6,7 @@ would not see the arguments, and a callback does not hear of every checkpoint be
 
 import warnings
 from collections.abc import Mapping
+from contextlib import nullcontext
 from typing import Any, TypeVar, cast
 
 from torch import nn
@@ -62,6 +63,11 @@ class RecipeMixin(_Trainer):
             raise checks.flattening_refusal("with_recipe", sharder, 'fsdp_config={"version": 2}')
         self._refuse_another_optimizer()
         self._warn_of_replaced_methods()
+        if self._recipe.averages and self.args.load_best_model_at_end:
+            raise ValueError(
+                "load_best_model_at_end would load a checkpoint's weights without their average, "
+                "which is what was evaluated. Turn it off, and resume from the best checkpoint"
+            )
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
         max_grad_norm, optimizer = self.args.max_grad_norm, self.talweg_optimizer
@@ -100,6 +106,12 @@ class RecipeMixin(_Trainer):
         # The Trainer steps and saves a scheduler in any case.
         self.lr_scheduler: Any = LambdaLR(optimizer or self.optimizer, lambda step: 1.0)
         return self.lr_scheduler
+
+    def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
+        """`evaluate` and `predict` see the averaged weights, if the recipe has any."""
+        optimizer = self.talweg_optimizer
+        with optimizer.averaged() if optimizer and self._recipe.averages else nullcontext():
+            return super().evaluation_loop(*args, **kwargs)
 
     def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
         if self.talweg_optimizer and "learning_rate" in logs:

@@ -1,6 +1,8 @@
 """A recipe in Lightning, whose ranks all call `state_dict()` when it saves."""
 
 import warnings
+from contextlib import ExitStack
+from importlib import import_module
 from typing import Any
 
 from torch import nn
@@ -57,7 +59,33 @@ def lightning_optimizer(module: nn.Module, recipe: Recipe | Rule, **options: Any
             stacklevel=2,
         )
     # The trainer's model is the module inside DDP's wrapper, which brings the process group.
-    return Optimizer(trainer.model, recipe, **options)
+    optimizer = Optimizer(trainer.model, recipe, **options)
+    others = [x for x in trainer.callbacks if not isinstance(x, _Averaging)]
+    trainer.callbacks[:] = [_averaging(module, optimizer), *others] if recipe.averages else others
+    return optimizer
+
+
+class _Averaging:
+    """Swaps the averaged weights in for validation. It comes first, to end before a checkpoint."""
+
+    def __init__(self, optimizer: Optimizer) -> None:
+        self._optimizer, self._swap = optimizer, ExitStack()
+
+    def on_validation_start(self, trainer: Any, _: object) -> None:
+        if trainer.state.fn == "fit":  # `validate` may have loaded other weights
+            self._swap.enter_context(self._optimizer.averaged())
+
+    def on_validation_end(self, *_: object) -> None:
+        self._swap.close()
+
+    on_exception = on_validation_end
+
+
+def _averaging(module: nn.Module, optimizer: Optimizer) -> _Averaging:
+    """As a callback of the package that the module is from."""
+    base = next(x for x in type(module).__mro__ if x.__name__ == "LightningModule")
+    package = import_module(base.__module__.partition(".core")[0])
+    return type("Averaging", (_Averaging, package.Callback), {})(optimizer)
 
 
 def _class_names(x: object) -> set[str]:
