@@ -45,7 +45,7 @@ def reshard(model: torch.nn.Module) -> None:
     fsdp = sys.modules.get("torch.distributed.fsdp")
     for module in model.modules() if fsdp else ():
         if isinstance(module, getattr(fsdp, "FSDPModule", ())):
-            module.reshard()  # type: ignore[attr-defined]
+            module.reshard()  # type: ignore[operator]
 
 
 def _on_its_mesh(x: Any) -> Any:
