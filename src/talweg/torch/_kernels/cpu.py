@@ -3,7 +3,8 @@
 import functools
 from array import array
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple, Self
 
 import torch
 
@@ -56,6 +57,7 @@ _PLACE = {
     "columns": "tile * width",
     "all": "tile",
 }
+_CUTS = ("sqrt", "round_to")
 _HALVES = ("float16", "bfloat16")
 
 
@@ -150,50 +152,47 @@ def _add_sums(kernel: Kernel, code: _Code) -> None:
 
 
 def _strip_by_strip(kernel: Kernel, code: _Code) -> list[str]:
-    """Two loops over each strip: one finds its largest values, and one does what needs them.
+    """Several loops over each strip. The last does what needs the strip's largest values.
 
-    What the second takes from the first waits on the stack, and so stays in the nearest cache.
+    What one loop takes from another waits on the stack, and so stays in the nearest cache.
     """
     lines, levels, late = kernel.lines, kernel.levels(), set[int]()
     for index, line in enumerate(lines):
         if line.op == "strip_max" or late.intersection(line.args):
             late.add(index)
     maxima = {i: line.args[0] for i, line in enumerate(lines) if line.op == "strip_max"}
-    # These cost less to find again than to keep, and so do absolute values.
-    again = {i for i, line in enumerate(lines) if line.op == "noise"}
-    wanted = {arg for i in late - maxima.keys() for arg in lines[i].args} - late
-    again |= {i for i in wanted if lines[i].op == "abs"}
-    wanted |= {arg for i in again for arg in lines[i].args}
-    kept = sorted(i for i in wanted - again if levels[i] == Level.ELEMENT)
-    code.before[Level.LAUNCH] += [f"kept{i} = strip_of_{kernel.dtype}()" for i in kept]
+    inner = {i for i, level in enumerate(levels) if level == Level.ELEMENT}
+    writes: dict[tuple[bool, bool], list[Write]] = defaultdict(list)
+    for write in kernel.writes:
+        writes[kernel.operands[write.operand].by_strip, write.line in late].append(write)
 
-    def statements(level: Level, is_late: bool, more: Collection[int] = ()) -> list[str]:
-        chosen = {i for i, at in enumerate(levels) if at == level and (i in late) == is_late}
-        writes = [
-            write
-            for write in kernel.writes
-            if (write.line in late) == is_late
-            and kernel.operands[write.operand].by_strip == (level == Level.STRIP)
-        ]
-        return _statements(kernel, sorted({*chosen, *more}), writes)
+    *early, last = [*_short_chains(kernel, inner - late), inner & late]
+    results = {*maxima.values(), *(write.line for write in writes[False, False])}
+    loops = [_Loop.of(kernel, x, results if x is early[-1] else set()) for x in early]
+    loops.append(_Loop.of(kernel, last, set()))
+    kept = set().union(*(loop.taken for loop in loops))
+    code.before[Level.LAUNCH] += [f"kept{i} = strip_of_{kernel.dtype}()" for i in sorted(kept)]
+    *bodies, after = (loop.statements(kernel, kept) for loop in loops)
+    bodies[-1] += _statements(kernel, (), writes[False, False])
+    bodies[-1] += [
+        f"largest{i} = larger_bits(largest{i}, float32(v{x}))" for i, x in maxima.items()
+    ]
+    after += _statements(kernel, (), writes[False, True])
 
-    first = statements(Level.ELEMENT, is_late=False)
-    first += [f"kept{i}[j] = v{i}" for i in kept]
-    first += [f"largest{i} = larger_bits(largest{i}, float32(v{x}))" for i, x in maxima.items()]
-    second = [f"v{i} = kept{i}[j]" + " != 0" * _is_logical(kernel, i) for i in kept]
-    second += statements(Level.ELEMENT, is_late=True, more=again & wanted)
+    def of_strip(is_late: bool) -> list[str]:
+        chosen = (i for i, at in enumerate(levels) if at == Level.STRIP and (i in late) == is_late)
+        return _statements(kernel, chosen, writes[True, is_late])
 
     def strip(length: str) -> list[str]:
         loop = [f"for j in range({length}):", f"    i = strip * {STRIP} + j"]
         return [
             f"skipped = strip * {STRIP * BY_INDEX}",
-            *statements(Level.STRIP, is_late=False),
+            *of_strip(is_late=False),
             *(f"largest{i} = int32(0)" for i in maxima),
-            *loop,
-            *indent(first),
+            *(statement for body in bodies for statement in (*loop, *indent(body))),
             *(_prefetches(kernel) if late else ()),
-            *statements(Level.STRIP, is_late=True),
-            *([*loop, *indent(second)] if late else []),
+            *of_strip(is_late=True),
+            *([*loop, *indent(after)] if late else []),
         ]
 
     # A loop of a known length is a tenth quicker, so the short strip at the end has its own code.
@@ -205,8 +204,54 @@ def _strip_by_strip(kernel: Kernel, code: _Code) -> list[str]:
     ]
 
 
+def _short_chains(kernel: Kernel, todo: set[int]) -> Iterator[set[int]]:
+    """These lines in turns, cut before a root and before a rounding.
+
+    In one long chain of slow operations, a core cannot reach the next elements while it waits.
+    """
+    lines = kernel.lines
+    for op in _CUTS:
+        after: set[int] = set()
+        for index in sorted(todo):
+            if lines[index].op == op or after.intersection(lines[index].args):
+                after.add(index)
+        # A turn has all that leads to the cut, and to the new slots, whose magnitudes are taken.
+        before = {arg for i in todo if lines[i].op == op for arg in lines[i].args} - after
+        before |= {lines[i].args[0] for i in todo - after if lines[i].op == "abs" and after}
+        for index in sorted(todo, reverse=True):
+            before |= set(kernel.lines[index].args if index in before else ())
+        if before := before & todo:
+            yield before
+            todo = todo - before
+    yield todo
+
+
+class _Loop(NamedTuple):
+    """The lines that one loop over a strip computes, and those `taken` from earlier loops."""
+
+    lines: set[int]
+    taken: set[int]
+
+    @classmethod
+    def of(cls, kernel: Kernel, own: set[int], results: set[int]) -> Self:
+        """Noise and absolute values cost less to find again than to keep."""
+        levels, lines = kernel.levels(), kernel.lines
+        wanted = results | {arg for i in own for arg in lines[i].args}
+        own = own | {i for i in wanted if lines[i].op in ("noise", "abs")}
+        own = {i for i in own if levels[i] == Level.ELEMENT}
+        wanted |= {arg for i in own for arg in lines[i].args}
+        return cls(own, {i for i in wanted - own if levels[i] == Level.ELEMENT})
+
+    def statements(self, kernel: Kernel, kept: set[int]) -> list[str]:
+        loads = (
+            f"v{i} = kept{i}[j]" + " != 0" * _is_logical(kernel, i) for i in sorted(self.taken)
+        )
+        stores = (f"kept{i}[j] = v{i}" for i in sorted(kept & self.lines))
+        return [*loads, *_statements(kernel, sorted(self.lines), ()), *stores]
+
+
 def _prefetches(kernel: Kernel) -> Iterator[str]:
-    """The second loop reads no memory, which would lie idle unless it is asked for later strips."""
+    """The last loop reads no memory, which would lie idle unless it is asked for later strips."""
     for index, (kind, dtype, by_strip) in enumerate(kernel.operands):
         if kind in ("scattered", "gathered") and not by_strip:
             for offset in range(0, STRIP, _CACHE_LINE // getattr(torch, dtype).itemsize):
