@@ -16,6 +16,16 @@ class Average(Config):
     Args:
         decay: After each step, a ← decay·a + (1 − decay)θ. None gives every step the same weight.
         start: The average follows the weights for this many steps, and begins with the next.
+
+    Examples:
+        >>> weight = torch.zeros(1, requires_grad=True)
+        >>> weight.grad = torch.ones(1)
+        >>> optimizer = tw.torch.Optimizer([weight], tw.Recipe(tw.SGD(1.0), average=tw.Average()))
+        >>> for _ in range(3):  # the weight goes to -1, -2 and -3
+        ...     optimizer.step()
+        >>> with optimizer.averaged():
+        ...     weight.item()
+        -2.0
     """
 
     decay: Annotated[float, Range(0, 1, "[)")] | None = None

@@ -9,10 +9,18 @@ from talweg.ops import Array, Ops, work_dtype
 
 @dataclass(frozen=True)
 class Clip(Config):
-    """Scale the gradients by min(1, norm/‖g‖), where ‖g‖ is taken over all parameters together.
+    """Scales the gradients by min(1, norm/‖g‖), where ‖g‖ is taken over all parameters together.
 
-    By default this follows the average over replicas. With `per_replica`, each replica clips its
-    own gradient before the average, which only the train steps can do.
+    Args:
+        norm: The largest norm that the gradients may have.
+        per_replica: Have each replica clip its own gradient before they are averaged, which only
+            talweg's train steps can do. By default the average is clipped.
+
+    Examples:
+        The gradient's norm is √17, and the step's is 0.1.
+
+        >>> descend(tw.Recipe(tw.SGD(lr=0.1), clip=tw.Clip(norm=1.0)))
+        [[0.903, 1.0], [1.0, 1.024]]
     """
 
     norm: Positive = 1.0

@@ -16,13 +16,22 @@ Shape: TypeAlias = tuple[int, ...]
 
 @dataclass(frozen=True)
 class Layout:
-    """What each axis of a parameter means, one letter an axis.
+    """What each axis of a parameter means, so that rules see the same matrix in every framework.
 
-    `b` marks a batch of independent matrices, `o` outputs and `i` inputs; any other letter is
-    spatial and joins the inputs. A dense weight is "oi" in torch and "io" in Keras and Flax, and a
-    convolution "oihw" and "hwio". The canonical order is that of torch: b, o, i, spatial.
+    A dense weight is "oi" in torch and "io" in Keras and Flax, and a convolution "oihw" and "hwio".
+    The canonical order is that of torch: b, o, i, and then the spatial axes.
 
-    `parts` has the number of outputs of each matrix that is fused into it, if there are several.
+    Args:
+        shape: The parameter's shape.
+        axes: One letter for each axis: `b` for a batch of independent matrices, `o` for outputs and
+            `i` for inputs. Any other letter is spatial, and joins the inputs.
+        parts: If several matrices are fused into the parameter, the number of outputs of each.
+
+    Examples:
+        A Keras convolution from 16 to 32 channels is one matrix of 32 by 144.
+
+        >>> tw.rules.Layout((3, 3, 16, 32), "hwio").dims
+        (1, 32, 144)
     """
 
     shape: Shape
@@ -48,7 +57,11 @@ class Layout:
         return math.prod(self.shape)
 
     def matrices(self, block_size: int | None = None) -> "View":
-        """The canonical view, with each axis cut into pieces of `block_size` and a remainder."""
+        """The view of the parameter as (out, in) matrices, whole or cut into blocks.
+
+        Args:
+            block_size: The most rows and columns that a block may have. None leaves them whole.
+        """
         return View(self.shape, self.order, self.dims, block_size, self.parts)
 
 
@@ -73,10 +86,22 @@ class Cut:
 class View:
     """How a rule sees a parameter: as stacks (n, ..., rows, columns) of n independent blocks.
 
-    The parameter's axes are put in `order` and reshaped to `dims`. Blocks are never padded, which
-    would add false eigenvalues, so `block_size` makes up to four stacks: the whole blocks, and
-    those along the right edge, along the bottom edge and in the corner. Where the rows come in
-    `parts`, each part is cut by itself.
+    `Layout.matrices` builds the usual one. Blocks are never padded, which would add false
+    eigenvalues, so `block_size` makes up to four stacks: the whole blocks, and those along the
+    right edge, along the bottom edge and in the corner.
+
+    Args:
+        shape: The parameter's shape.
+        order: The order that its axes are put in first.
+        dims: The shape that it is then given, which ends with rows and columns.
+        block_size: The most rows and columns that a block may have. None leaves the matrices whole.
+        parts: The number of rows of each fused matrix, if there are several. Each is cut by itself.
+
+    Examples:
+        A matrix of 300 by 256 has four whole blocks of 128, and two along its bottom edge.
+
+        >>> tw.rules.Layout((300, 256), "oi").matrices(block_size=128).stacks
+        ((4, 128, 128), (2, 44, 128))
     """
 
     shape: Shape

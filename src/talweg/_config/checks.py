@@ -40,10 +40,45 @@ class Range:
 
 
 NonNegative: TypeAlias = Annotated[float, Range(0)]
+"""Annotates an argument that is a finite number of at least 0.
+
+Examples:
+    >>> tw.Adam(eps=-1.0)
+    Traceback (most recent call last):
+    ValueError: Adam: eps must be finite and at least 0, got -1.0
+"""
 Positive: TypeAlias = Annotated[float, Range(0, ends="(]")]
+"""Annotates an argument that is a finite number above 0.
+
+Examples:
+    >>> tw.SOAP(eps=0.0)
+    Traceback (most recent call last):
+    ValueError: SOAP: eps must be finite and above 0, got 0.0
+"""
 Fraction: TypeAlias = Annotated[float, Range(0, 1)]
+"""Annotates an argument that is a number from 0 to 1, both included.
+
+Examples:
+    >>> tw.SGD(dampening=1.5)
+    Traceback (most recent call last):
+    ValueError: SGD: dampening must be in [0, 1], got 1.5
+"""
 Count: TypeAlias = Annotated[int, Range(0)]
+"""Annotates an argument that is a whole number of at least 0.
+
+Examples:
+    >>> tw.schedules.Warmup(steps=-1)
+    Traceback (most recent call last):
+    ValueError: Warmup: steps must be finite and at least 0, got -1
+"""
 Size: TypeAlias = Annotated[int, Range(1)]
+"""Annotates an argument that is a whole number of at least 1.
+
+Examples:
+    >>> tw.SOAP(block_size=0)
+    Traceback (most recent call last):
+    ValueError: SOAP: block_size must be finite and at least 1, got 0
+"""
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:

@@ -13,10 +13,24 @@ from talweg.rules.base import TO_AVERAGE
 
 
 def averaged(state: PyTree, params: PyTree) -> PyTree:
-    """The weights to evaluate, as a tree like `params`. It also works under `jit`.
+    """The averaged weights to evaluate, as a tree like `params`. It also works under `jit`.
 
-    They are those of the recipe's `average`, or of a rule that keeps its own. `state` is that of an
-    optimiser, or anything that holds one. A parameter without an average is returned as it is.
+    They are those of the recipe's `average`, or of a rule that keeps its own. A parameter without
+    an average is returned as it is.
+
+    Args:
+        state: The optimiser's state, or anything that holds it.
+        params: The present weights.
+
+    Examples:
+        >>> params, grads = {"w": jnp.zeros(1)}, {"w": jnp.ones(1)}
+        >>> tx = tw.jax.optimizer(tw.Recipe(tw.SGD(lr=1.0), average=tw.Average()))
+        >>> state = tx.init(params)
+        >>> for _ in range(3):  # the weight goes to -1, -2 and -3
+        ...     updates, state = tx.update(grads, state, params)
+        ...     params = optax.apply_updates(params, updates)
+        >>> tw.jax.averaged(state, params)["w"].tolist()
+        [-2.0]
     """
     nodes = jax.tree.leaves(state, is_leaf=lambda x: isinstance(x, State | PrunerState))
     runs = [x.pruning if isinstance(x, PrunerState) else x for x in nodes]

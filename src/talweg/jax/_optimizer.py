@@ -45,15 +45,22 @@ def optimizer(
 
     Args:
         recipe: A recipe, or a bare rule.
-        layouts: For name patterns, what each axis means, such as "oi" for (out, in). The default is
-            Flax's: (..., in, out).
-        roles: Likewise, what a matrix is: "hidden", "embedding", "head" or "vector".
+        layouts: What each axis of a parameter means, by name pattern, such as "oi" for (out, in).
+            The default is Flax's: (..., in, out).
+        roles: What a matrix is, by name pattern: "hidden", "embedding", "head" or "vector".
         axis_name: The axis of `shard_map` or `pmap` over which to average the gradients and divide
             the refreshes. Under `jit` on a mesh, leave it out.
         warn: Warn of a long streak of skipped steps or failed roots. That takes a host callback,
             which `jax.export` and the persistent compilation cache do not accept.
-        diagnostics: Keep in the state what `talweg.jax.diagnostics` gives, and name the culprit of
-            a skipped step.
+        diagnostics: Keep in the state what `talweg.jax.diagnostics` gives, and have the warning of
+            a skipped step name the parameter whose gradient was not finite.
+
+    Examples:
+        >>> params, grads = {"w": jnp.zeros(1)}, {"w": jnp.ones(1)}
+        >>> tx = tw.jax.optimizer(tw.SGD(lr=0.5))
+        >>> updates, state = tx.update(grads, tx.init(params), params)
+        >>> optax.apply_updates(params, updates)["w"].tolist()
+        [-0.5]
     """
     settings = Settings(
         as_recipe(recipe),
@@ -79,7 +86,20 @@ def pruner(
     layouts: Mapping[str, str] | None = None,
     roles: Mapping[str, str] | None = None,
 ) -> optax.GradientTransformationExtraArgs:
-    """Pruning for any optimiser: put it last in an `optax.chain`."""
+    """Pruning for any optimiser: put it last in an `optax.chain`.
+
+    Args:
+        prune: How much to prune, and when.
+        layouts: What each axis of a parameter means, by name pattern, as for `optimizer`.
+        roles: What a matrix is, by name pattern, as for `optimizer`.
+
+    Examples:
+        >>> params = {"w": jnp.array([[1.0, 2.0], [3.0, 4.0]])}
+        >>> tx = optax.chain(optax.sgd(0.5), tw.jax.pruner(tw.Prune(0.5, include="w")))
+        >>> updates, state = jax.jit(tx.update)({"w": jnp.ones((2, 2))}, tx.init(params), params)
+        >>> optax.apply_updates(params, updates)["w"].tolist()
+        [[0.0, 0.0], [2.5, 3.5]]
+    """
     if not isinstance(prune, Prune):
         raise WrongType(f"pruner takes a talweg.Prune, got {prune!r}")
     descent = optimizer(pruning_alone(prune), layouts=layouts, roles=roles)
@@ -95,7 +115,18 @@ def pruner(
 
 
 def schedule(schedule: Schedule, lr: float = 1.0) -> optax.Schedule:
-    """lr·schedule(count), for anyone's optimiser: `optax.adam(tw.jax.schedule(..., lr=1e-3))`."""
+    """One of talweg's schedules as an optax schedule, lr × schedule(count), for any optimiser.
+
+    Args:
+        schedule: One of `talweg.schedules`.
+        lr: The rate that it multiplies.
+
+    Examples:
+        >>> rate = tw.jax.schedule(tw.schedules.Warmup(steps=4), lr=0.5)
+        >>> tx = optax.adam(rate)
+        >>> float(rate(2))
+        0.25
+    """
     if not isinstance(schedule, Schedule):
         raise WrongType(f"expected one of talweg.schedules, got {schedule!r}")
     lr = convert(lr, Rate, "lr")

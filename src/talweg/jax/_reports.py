@@ -33,12 +33,22 @@ class _Summary(NamedTuple):
 
 
 def stats(state: PyTree, params: PyTree = None) -> dict[str, Any]:
-    """`step`, `lr`, `grad_norm`, `skipped`, `root_failures` and any sparsity, as Python numbers.
+    """The run's figures so far, as Python numbers. Call it outside `jit`.
 
-    `state` is that of an optimiser or a pruner, or anything that holds one. Of several optimisers,
-    the first gives the counts, and the root failures of all are added. Call it outside `jit`.
+    They are `step`, `lr`, `grad_norm`, `skipped` and `root_failures`, and the sparsity if anything
+    is pruned. `talweg.torch.Optimizer.stats` says what each means.
 
-    The sparsity is that of `params`. Without them, it is that of the state's masks.
+    Args:
+        state: The state of an optimiser or a pruner, or anything that holds one. Of several
+            optimisers, the first gives the counts, and the root failures of all are added.
+        params: The weights whose sparsity to report. Without them, it is that of the state's masks.
+
+    Examples:
+        >>> params, grads = {"w": jnp.zeros(1)}, {"w": jnp.ones(1)}
+        >>> tx = tw.jax.optimizer(tw.SGD(lr=0.5))
+        >>> updates, state = tx.update(grads, tx.init(params), params)
+        >>> tw.jax.stats(state)
+        {'step': 1, 'lr': 0.5, 'grad_norm': None, 'skipped': 0, 'root_failures': 0}
     """
     optimizers, pruners = _find(state)
     if optimizers:
@@ -54,7 +64,15 @@ def stats(state: PyTree, params: PyTree = None) -> dict[str, Any]:
 def diagnostics(state: PyTree) -> Diagnostics:
     """By name, each parameter's `grad_rms`, `update_rms` and `weight_rms` in the last step.
 
-    `state` is as for `stats`, and its optimiser was made with `diagnostics=True`.
+    Args:
+        state: The state of an optimiser made with `diagnostics=True`, or anything that holds one.
+
+    Examples:
+        >>> params, grads = {"w": jnp.zeros(1)}, {"w": jnp.ones(1)}
+        >>> tx = tw.jax.optimizer(tw.SGD(lr=0.5), diagnostics=True)
+        >>> updates, state = jax.jit(tx.update)(grads, tx.init(params), params)
+        >>> tw.jax.diagnostics(state)
+        {'w': {'grad_rms': 1.0, 'update_rms': 0.5, 'weight_rms': 0.5}}
     """
     found = [run.diagnostics for run in _find(state)[0] if run.diagnostics is not None]
     if not found:
@@ -71,9 +89,20 @@ def explain(
     layouts: Mapping[str, str] | None = None,
     roles: Mapping[str, str] | None = None,
 ) -> report.Explanation:
-    """A printable table of how each parameter is trained. `state` says how far the run is.
+    """A printable table of how each parameter is trained. It allocates nothing.
 
-    It allocates nothing, and `params` may be what `jax.eval_shape` gives.
+    Args:
+        recipe: A recipe, or a bare rule.
+        params: The weights, or their shapes as `jax.eval_shape` gives them.
+        state: The optimiser's state, which says how far the run is. Without it, the table shows the
+            first step.
+        layouts: Those that `optimizer` is given.
+        roles: Those that `optimizer` is given.
+
+    Examples:
+        >>> params = {"mlp": {"kernel": np.ones((4, 8))}, "lm_head": {"kernel": np.ones((8, 2))}}
+        >>> [(row.name, row.rule) for row in tw.jax.explain(tw.Muon(), params)]
+        [('lm_head/kernel', 'AdamW'), ('mlp/kernel', 'Muon')]
     """
     leaves, recipe = Leaves(params), as_recipe(recipe)
     plan = leaves.plan(recipe, Hints.of(layouts, roles))
@@ -96,7 +125,18 @@ def _has_values(x: object) -> bool:
 
 
 def to_sparse(params: PyTree, state: PyTree) -> dict[str, BCOO]:
-    """The pruned parameters by name, each in its own shape, with the weights that are not zero."""
+    """The pruned weights by name, as sparse `BCOO` arrays in their own shapes.
+
+    Args:
+        params: The present weights.
+        state: The state of an optimiser or a pruner, whose masks say which parameters are pruned.
+
+    Examples:
+        >>> params = {"w": jnp.array([[0.0, 0.0], [3.0, 4.0]])}
+        >>> state = tw.jax.pruner(tw.Prune(0.5, include="w")).init(params)
+        >>> tw.jax.to_sparse(params, state)["w"].data.tolist()
+        [3.0, 4.0]
+    """
     if not (masks := _masks(state)):
         raise ValueError("nothing is pruned: this state has no masks")
     sparse = {}

@@ -57,6 +57,15 @@ def train_step(
             length of the first axis.
         donate: Write the new parameters and state over the old ones, which saves a copy of both.
             The arrays that were passed in can then no longer be read.
+
+    Examples:
+        >>> def loss_fn(params, batch):
+        ...     return jnp.mean((batch - params["mean"]) ** 2)
+        >>> step = tw.jax.train_step(loss_fn, tw.SGD(lr=0.5))
+        >>> params = {"mean": jnp.zeros(1)}
+        >>> params, state, loss, grad_norm = step(params, step.init(params), jnp.array([1.0, 3.0]))
+        >>> params["mean"].tolist(), float(loss), float(grad_norm)
+        ([2.0], 5.0, 4.0)
     """
     if isinstance(optimizer, Recipe | Rule):
         optimizer = make_optimizer(optimizer)

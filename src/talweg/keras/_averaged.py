@@ -14,12 +14,24 @@ class Averaged(keras.callbacks.Callback):
     """Has `fit` validate the averaged weights. Training and checkpoints keep the others.
 
     Outside `fit`, use `with optimizer.averaged():`.
+
+    Examples:
+        >>> model = keras.Sequential([keras.Input((4,)), keras.layers.Dense(1)])
+        >>> recipe = tw.Recipe(tw.SGD(lr=0.01), average=tw.Average(decay=0.99))
+        >>> model.compile(tw.keras.Optimizer(recipe, model=model), loss="mse")
+        >>> x, y = np.ones((8, 4)), np.ones(8)
+        >>> run = model.fit(x, y, validation_split=0.5, callbacks=[tw.keras.Averaged()], verbose=0)
+        >>> list(run.history)
+        ['loss', 'val_loss']
     """
 
     model: Any
 
     def on_train_begin(self, logs: Any = None) -> None:
-        """No callback hears of an error or of Ctrl-C, so the swap goes around `evaluate` itself."""
+        """Wrap the model's `evaluate` in the swap, so that the weights come back after an error.
+
+        Swapping in `on_test_begin` would not do, since no callback hears of an error or of Ctrl-C.
+        """
         if not find_optimizer(self.model).recipe.averages:
             raise none_kept()  # now, and not after an epoch
         vars(self.model)["evaluate"] = functools.partial(self._evaluate, self.model)

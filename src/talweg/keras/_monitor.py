@@ -21,6 +21,15 @@ class Monitor(keras.callbacks.Callback):
         write: Called as `write(tag, value, step)` with those figures and with any diagnostics,
             whose tags are like "grad_rms/dense/kernel". A TensorBoard writer's `add_scalar` fits.
         every: How many batches lie between two such reports. The end of an epoch has one too.
+
+    Examples:
+        >>> model = keras.Sequential([keras.Input((4,)), keras.layers.Dense(1)])
+        >>> recipe = tw.Recipe(tw.SGD(lr=0.25), schedule=tw.schedules.LinearDecay(steps=2))
+        >>> model.compile(tw.keras.Optimizer(recipe, model=model), loss="mse")
+        >>> x, y = np.ones((8, 4)), np.ones(8)
+        >>> run = model.fit(x, y, epochs=2, callbacks=[tw.keras.Monitor()], verbose=0)
+        >>> run.history["talweg/lr"]
+        [0.25, 0.125]
     """
 
     def __init__(

@@ -27,14 +27,25 @@ class _Target(NamedTuple):
 
 
 class Pruner(keras.callbacks.Callback):
-    """Prunes after every batch of `fit`, by the same masks as `Recipe(prune=...)`.
+    """A callback that prunes after every batch of `fit`, with the masks of `Recipe(prune=...)`.
 
-    It has no state to save. Its step is the optimiser's `iterations`, and a new Pruner finds the
-    masks again in the weights' zeros, so a run resumes in mid-ramp. List it before any callback
-    that saves the model. It knows the layers as `Optimizer(recipe, model=model)` does.
+    It works with any optimiser, and has no state to save. Its step is the optimiser's `iterations`,
+    and a new Pruner finds the masks again in the weights' zeros, so a run resumes in mid-ramp. List
+    it before any callback that saves the model. It knows the layers as
+    `Optimizer(recipe, model=model)` does.
 
     Args:
-        layouts, roles: As for `Optimizer`.
+        prune: How much to prune, and when.
+        layouts: What each axis of a variable means, by name pattern, as for `Optimizer`.
+        roles: What a matrix is, by name pattern, as for `Optimizer`.
+
+    Examples:
+        >>> model = keras.Sequential([keras.Input((4,)), *map(keras.layers.Dense, (8, 1))])
+        >>> model.compile("sgd", loss="mse")
+        >>> pruner = tw.keras.Pruner(tw.Prune(0.75))
+        >>> run = model.fit(np.ones((8, 4)), np.ones(8), callbacks=[pruner], verbose=0)
+        >>> pruner.stats()["sparsity"]
+        0.75
     """
 
     def __init__(
@@ -51,14 +62,14 @@ class Pruner(keras.callbacks.Callback):
         self._step = 0
 
     def stats(self) -> dict[str, Any]:
-        """`step`, `sparsity` and `sparsity_by_tensor`."""
+        """The `step`, and the share of zeros as `sparsity` and as `sparsity_by_tensor`."""
         return {"step": self._step} | sparsity_stats(self._pruned())
 
     def on_train_begin(self, logs: Any = None) -> None:
         self._targets, self._step = [], 0
 
     def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
-        """Only now has every callback, such as BackupAndRestore, put its weights in place."""
+        """Find the masks before the first batch, when other callbacks have loaded their weights."""
         if not self._targets and self.model.built:
             self._catch_up()
 
@@ -66,13 +77,13 @@ class Pruner(keras.callbacks.Callback):
         self._catch_up()
 
     def on_train_end(self, logs: Any = None) -> None:
-        """An optimiser with `use_ema` has just put its averages in place of the weights."""
+        """Prune the averages that an optimiser with `use_ema` has just put in the model."""
         optimizer = self.model.optimizer
         if getattr(optimizer, "inner_optimizer", optimizer).use_ema:
             self._apply_masks()
 
     def _catch_up(self) -> None:
-        """Hold the zeros, and make the last choice of masks that has fallen due."""
+        """Put the pruned weights back to zero, and choose new masks if any fell due meanwhile."""
         model = self.model  # on JAX, this is what hands the variables their values
         if not self._targets:
             self._targets = self._find_targets(model)

@@ -15,15 +15,34 @@ Format = Literal["scipy", "tensorflow"]
 
 
 def stats(source: Any) -> dict[str, Any]:
-    """The `stats()` of a model's optimiser, or of the one inside a `LossScaleOptimizer`."""
+    """The `stats()` of talweg's optimiser, wherever Keras has put it.
+
+    Args:
+        source: A compiled model, the optimiser itself, or a `LossScaleOptimizer` around it.
+
+    Examples:
+        >>> optimizer = keras.optimizers.LossScaleOptimizer(tw.keras.Optimizer(tw.SGD(lr=0.5)))
+        >>> tw.keras.stats(optimizer)
+        {'step': 0, 'lr': 0.5, 'grad_norm': None, 'skipped': 0, 'root_failures': 0}
+    """
     return find_optimizer(source).stats()
 
 
 def to_sparse(source: Any, *, format: Format = "scipy") -> dict[str, Any]:
-    """The pruned weights of a model, an optimiser or a `Pruner`, as they are now, by name.
+    """The pruned weights as they are now, by name, in a sparse format.
 
-    "scipy" gives CSR arrays in float32 or wider, with all but a kernel's last axis as the rows.
-    "tensorflow" gives a `tf.SparseTensor` in the weight's own shape and type.
+    Args:
+        source: A compiled model, talweg's optimiser, or a `Pruner`.
+        format: "scipy" gives CSR arrays in float32 or wider, with all but a kernel's last axis as
+            the rows. "tensorflow" gives a `tf.SparseTensor` in the weight's own shape and type.
+
+    Examples:
+        >>> weight = keras.Variable([[1.0, 2.0], [3.0, 4.0]], name="w")
+        >>> recipe = tw.Recipe(tw.SGD(lr=0.5), prune=tw.Prune(0.5, include="w"))
+        >>> optimizer = tw.keras.Optimizer(recipe)
+        >>> optimizer.apply([keras.ops.ones((2, 2))], [weight])
+        >>> tw.keras.to_sparse(optimizer)["w"].data.tolist()
+        [2.5, 3.5]
     """
     export = {"scipy": _csr, "tensorflow": _sparse_tensor}[convert(format, Format, "format")]
     pruned = (source if isinstance(source, Pruner) else find_optimizer(source))._pruned()

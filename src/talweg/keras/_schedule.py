@@ -31,5 +31,18 @@ class LearningRate(keras.optimizers.schedules.LearningRateSchedule):
 
 
 def schedule(schedule: Schedule, lr: float = 1.0) -> Any:
-    """lr·schedule(step) as a `LearningRateSchedule`, which is saved with the model."""
+    """A `LearningRateSchedule` of lr × schedule(step), for any Keras optimiser.
+
+    It is saved with the model.
+
+    Args:
+        schedule: One of `talweg.schedules`.
+        lr: The rate that it multiplies.
+
+    Examples:
+        >>> rate = tw.keras.schedule(tw.schedules.Warmup(steps=4), lr=0.5)
+        >>> optimizer = keras.optimizers.Adam(rate)
+        >>> float(rate(2))
+        0.25
+    """
     return LearningRate(schedule, lr)

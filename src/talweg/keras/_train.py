@@ -21,9 +21,20 @@ def train_step(
 
     Args:
         loss_fn: `loss_fn(model, batch)`, the mean loss over the examples that it is given.
+        model: The Keras model to train.
         optimizer: A `talweg.keras.Optimizer`, bare or inside a `LossScaleOptimizer`.
         micro_batches: Into how many parts each replica cuts its batch along the first axis. They
             run one after another, and need not be equal.
+
+    Examples:
+        >>> def loss_fn(model, batch):
+        ...     return keras.ops.mean(model(batch) ** 2)
+        >>> model = keras.Sequential([keras.Input((4,)), keras.layers.Dense(1)])
+        >>> optimizer = tw.keras.Optimizer(tw.SGD(lr=0.01), model=model)
+        >>> step = tw.keras.train_step(loss_fn, model, optimizer)
+        >>> loss, grad_norm = step(np.ones((8, 4), "float32"))
+        >>> optimizer.stats()["step"]
+        1
     """
     inner = find_optimizer(optimizer)
     clip = inner.recipe.clip

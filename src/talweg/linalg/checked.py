@@ -14,7 +14,18 @@ _TOLERANCE = {"float32": 0.05, "float64": 1e-4}
 
 
 class InverseRoot(NamedTuple):
-    """The `root` H of each matrix, its `residual` ‖Hᵖ(A + δI) − I‖, and whether it `converged`."""
+    """What `inverse_root` returns. Each field is an array of the matrices' own framework.
+
+    Args:
+        root: The inverse root H of each matrix.
+        residual: The error ‖Hᵖ(A + δI) − I‖ of each root, as a Frobenius norm.
+        converged: Whether each root can be trusted.
+
+    Examples:
+        >>> root, residual, converged = tw.linalg.inverse_root(np.stack([np.eye(2), -np.eye(2)]), 2)
+        >>> converged.tolist()
+        [True, False]
+    """
 
     root: Array
     residual: Array
@@ -40,15 +51,28 @@ def inverse_root(
     damping: float = 0.0,
     relative_damping: float = 0.0,
 ) -> InverseRoot:
-    """(A + δI)^(−1/p) of symmetric positive semi-definite matrices (..., n, n).
+    """The inverse p-th root of symmetric positive semi-definite matrices.
 
-    δ = damping + relative_damping·λmax. `a` is an array of NumPy, torch, JAX or TensorFlow. It and
-    `damping` may be traced. Half precision gives a float32 root. No product is rounded to TF32.
+        H = (A + δI)^(−1/p),   δ = damping + relative_damping·λmax
 
-    The residual is a Frobenius norm, measured on the returned root. `converged` means that it is
-    below 0.05 in float32 or 1e-4 in float64, which bounds the root's relative error by about as
-    much over p. A matrix with no root raises nothing: it comes back unconverged, and the others in
-    its batch are unaffected.
+    Half precision gives a float32 root, and no product is rounded to TF32. A matrix with no root
+    raises nothing: it comes back unconverged, and the others in its batch are unaffected.
+
+    The residual is measured on the returned root. `converged` means that it is below 0.05 in
+    float32 or 1e-4 in float64, which bounds the root's relative error by about as much over p.
+
+    Args:
+        a: The matrices A, of shape (..., n, n), as an array of NumPy, torch, JAX or TensorFlow. It
+            may be traced.
+        p: Which root to take: 2 gives the inverse square root.
+        method: "eigh" or "svd" decompose the matrices. "newton" and "minimax" iterate with matrix
+            products, and "minimax" does so without ever waiting for the device.
+        damping: The fixed part of δ. It may be traced.
+        relative_damping: The part of δ that is a share of λmax, each matrix's largest eigenvalue.
+
+    Examples:
+        >>> tw.linalg.inverse_root(np.diag([4.0, 16.0]), p=2).root.round(6).tolist()
+        [[0.5, 0.0], [0.0, 0.25]]
     """
     given = _Arguments(p, method, damping, relative_damping)
     try:

@@ -35,16 +35,34 @@ _FLOPS |= {name: _FLOPS[gate] + 1 for name, gate in _GATES.items()}
 
 
 def activation(name: str) -> Callable[[Array], Array]:
-    """The activation called `name`, in any letter case, as a function on any framework's arrays.
+    """The activation called `name`, as a function on any framework's arrays.
 
     "gelu" is exact; "gelu_approximate" and "gelu_raw" are the tanh form. "leaky_relu" has slope
-    0.2. The gated ones, "glu" and "*_glu", halve the last axis into a and b, and give a·f(b).
+    0.2. The gated ones halve the last axis into a and b, and give a·f(b).
+
+    Args:
+        name: In any letter case, one of "none", "relu", "relu6", "squared_relu", "leaky_relu",
+            "sigmoid", "tanh", "softplus", "silu", "swish", "gelu", "gelu_approximate" and
+            "gelu_raw", or of the gated "glu", "bilinear_glu", "relu_glu", "gelu_glu" and
+            "swish_glu".
+
+    Examples:
+        >>> tw.nn.activation("squared_relu")(torch.tensor([-1.0, 3.0]))
+        tensor([0., 9.])
     """
     return functools.partial(_activate, _known(name))
 
 
 def activation_flops(name: str) -> int:
-    """The floating-point operations that `activation(name)` is taken to cost per element."""
+    """The floating-point operations that `activation(name)` is taken to cost per element.
+
+    Args:
+        name: One of the names that `activation` takes.
+
+    Examples:
+        >>> tw.nn.activation_flops("gelu")
+        15
+    """
     return _FLOPS[_known(name)]
 
 

@@ -17,6 +17,13 @@ def rms(tree: Any) -> Array:
 
     The result is float32, or float64 if any array is. The arrays are scaled before they are
     squared, so that it neither overflows nor underflows. At all zeros its gradient is 0.
+
+    Args:
+        tree: An array, or lists, dicts, other iterables or pytrees of arrays of one framework.
+
+    Examples:
+        >>> float(tw.nn.rms({"kernel": np.array([1.0, 7.0]), "bias": [np.array([5.0])]}))
+        5.0
     """
     arrays = [x for x in _leaves(tree) if 0 not in tuple(x.shape)]
     frameworks = sorted({framework_of(x) for x in arrays})

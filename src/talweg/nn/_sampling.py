@@ -23,12 +23,23 @@ def gumbel(
     high: float = 1.0,
     dtype: Any = None,
 ) -> Array:
-    """−temperature·ln(−ln u), with u uniform in [low, high) and never 0 or 1.
+    """Draw Gumbel noise, −temperature·ln(−ln u), with u uniform in [low, high) and never 0 or 1.
 
-    The result is an array of the framework of `generator`: a `numpy.random.Generator`, a
-    `torch.Generator`, a JAX key, a `tf.random.Generator`, or a TensorFlow seed of two integers.
-    `dtype` is a name or one of that framework's types. Half precision is drawn in float32 and
-    rounded at the end, since a half-precision u would cut off the upper tail.
+    Args:
+        shape: The shape of the result.
+        generator: A `numpy.random.Generator`, a `torch.Generator`, a JAX key, a
+            `tf.random.Generator`, or a TensorFlow seed of two integers. The result is an array of
+            its framework.
+        temperature: A factor on the noise.
+        low: The lower end of u's range.
+        high: The upper end of u's range.
+        dtype: A name, or one of that framework's types. Half precision is drawn in float32 and
+            rounded at the end, since a half-precision u would cut off the upper tail.
+
+    Examples:
+        >>> noise = tw.nn.gumbel(100_000, np.random.default_rng(0))
+        >>> round(float(noise.mean()), 1)  # Euler's constant, 0.577
+        0.6
     """
     native = backend(_owner(generator))
     name = dtype if isinstance(dtype, str) else native.dtype_name(dtype)
@@ -49,10 +60,20 @@ def sample(
     low: float = 1e-9,
     high: float = 1.0,
 ) -> Array:
-    """Indices along `axis`, drawn from softmax(logits/temperature) as argmax(logits + `gumbel`).
+    """Draw indices from softmax(logits/temperature), as the argmax of logits plus `gumbel` noise.
 
-    Temperature 0 takes the largest logit, and a logit of −inf is never drawn. Without a
-    `generator`, torch and TensorFlow use their global one and NumPy a fresh one; JAX needs a key.
+    Args:
+        logits: An array of any framework. A logit of −inf is never drawn.
+        generator: One of the logits' framework, as for `gumbel`. Without one, torch and TensorFlow
+            use their global generator and NumPy a fresh one. JAX needs a key.
+        temperature: A higher one makes the draw more even, and 0 takes the largest logit.
+        axis: The axis that runs over the choices. The result lacks it.
+        low: The lower end of the range of the uniform numbers behind the noise.
+        high: The upper end of that range.
+
+    Examples:
+        >>> tw.nn.sample(torch.tensor([[0.0, 2.0, 1.0]]), temperature=0)
+        tensor([1])
     """
     framework = framework_of(logits)
     if generator is not None and _owner(generator) != framework:

@@ -19,11 +19,22 @@ T = TypeVar("T")
 
 
 class Ops:
-    """The operations that portable code may use, besides operators, slices and `.shape`.
+    """The array operations that rules and schedules may use, besides operators and slices.
+
+    Their methods are handed one as `xp`, for whichever framework is running, so there is no need to
+    build one. Most operations mean what they do in NumPy.
 
     Data types are named by strings such as "float32". Reductions over given axes keep them, with
     length 1; `axis=None` gives shape (). Matrix operations act on the last two axes. Use `matmul`
     and not `@`, which runs at reduced precision in JAX on accelerators.
+
+    Examples:
+        >>> @dataclass(frozen=True)
+        ... class Floored(tw.schedules.Schedule):
+        ...     def at(self, xp: tw.rules.Ops, step):
+        ...         return xp.maximum(1 / xp.sqrt(xp.real(step) + 1), 0.1)
+        >>> Floored()(3), Floored()(torch.tensor(3)).item(), Floored()(jnp.array(3)).item()
+        (0.5, 0.5, 0.5)
     """
 
     lib: Any
@@ -124,7 +135,7 @@ class Ops:
         return -self.expm1(self.real(exponent) * self.log_of_beta(base))
 
     def log_of_beta(self, beta: Array) -> Array:
-        """Finite at 0. That of a Python number is taken in float64, whatever `lib` has."""
+        """log(beta), kept finite at 0. For a Python number it is always taken in float64."""
         if isinstance(beta, int | float):
             return math.log(max(beta, 1e-30))
         return self.log(self.maximum(self.real(beta), 1e-30))
@@ -190,11 +201,11 @@ class Ops:
         return self.astype(self.bitcast(bits & -65536, "float32"), self.dtype(x))
 
     def power_of_two(self, x: Array, least: float) -> Array:
-        """The largest one that is not above |x|, but at least `least`. `x` is float32."""
+        """The largest power of two that is not above |x|, but at least `least`. `x` is float32."""
         return self.maximum(self.bitcast(self.bitcast(x, "int32") & 0x7F800000, "float32"), least)
 
     def noise(self, seed: Array, like: Array) -> Array:
-        """From −½ to ½ for each element of `like`, by its index and the int32 `seed` alone."""
+        """A number from −½ to ½ for each element of `like`, set by its index and an int32 seed."""
         bits, stride, shape = seed, BY_INDEX, self.shape(like)
         for after, length in enumerate(reversed(shape)):
             steps = self.reshape(self.arange(length, like), (-1, *[1] * after))

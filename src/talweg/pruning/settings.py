@@ -26,6 +26,19 @@ class Prune(Config):
         include: Shell-style patterns of the names to prune, in place of the default: the hidden
             matrices and convolution kernels.
         exclude: Patterns of the names to leave dense.
+
+    Examples:
+        Ramp up to 90% of zeros over 1,000 steps, or keep two of every four weights:
+
+        >>> ramp = tw.schedules.SparsityRamp(final=0.9, end=1000)
+        >>> recipe = tw.Recipe(tw.AdamW(), prune=tw.Prune(ramp, every=50))
+        >>> tw.Prune(pattern=(2, 4)).sparsity
+        0.5
+
+        After a step, the smallest weight of the four is at zero.
+
+        >>> descend(tw.Recipe(tw.SGD(lr=0.1), prune=tw.Prune(0.25)))
+        [[0.0, 1.0], [1.0, 1.1]]
     """
 
     sparsity: Share | None = None

@@ -41,23 +41,29 @@ def race(
     `interrupted` set. Under torchrun, call it on every rank.
 
     Args:
-        entrants: a list, or a dict by name, of rule names, rules, recipes, recipe files and
-            torch optimiser classes (or functions from parameters to an optimiser). By default,
-            "auto" and the tuned rules.
-        workload: a `Workload`, the name of a built-in one, or "file.py:function".
-        steps: the length of each run.
-        seconds: the training time of each run, instead of `steps`.
-        share: gives the other entrants this share of the baseline's time.
-        seed: the first seed.
-        seeds: how many seeds to run.
-        tune: first search each entrant's rate, momentum, β2 and weight decay, on a seed that the
+        entrants: A list, or a dict by name, of rule names, rules, recipes, recipe files and torch
+            optimiser classes (or functions from parameters to an optimiser). By default, "auto" and
+            the tuned rules.
+        workload: What to train: a `Workload`, the name of a built-in one, or "file.py:function".
+        steps: The length of each run. It is 100 unless this or `seconds` is given.
+        seconds: The training time of each run, instead of `steps`.
+        share: Give the other entrants this share of the time that the baseline took.
+        seed: The first seed.
+        seeds: How many seeds to run each entrant with.
+        tune: First search each entrant's rate, momentum, β2 and weight decay, on a seed that the
             race does not use. "auto" has none of these, and runs as it is.
-        trials: the runs that tuning gives each entrant.
-        study: a file that keeps the trials, so that the search resumes and workers can share it.
-        interleave: let the entrants take turns, so that a noisy machine slows them alike. All
-            their models are then in memory together.
-        device: where to train.
-        progress: show a progress bar on standard error.
+        trials: How many runs tuning gives each entrant.
+        study: A file that keeps the trials, so that the search resumes and workers can share it.
+        interleave: Let the entrants take turns, so that a noisy machine slows them alike. All their
+            models are then in memory together.
+        device: The torch device to train on.
+        progress: Show a progress bar on standard error.
+
+    Examples:
+        >>> entrants = {"ours": tw.AdamW(lr=0.01), "theirs": torch.optim.RMSprop}
+        >>> result = tw.race.race(entrants, tiny_task(), steps=5, progress=False)
+        >>> [run.name for run in result.runs]
+        ['torch-adamw', 'ours', 'theirs']
     """
     budget = Budget(settings.STEPS if steps is seconds is None else steps, seconds, share)
     for name, value, least in (("seed", seed, 0), ("seeds", seeds, 1), ("trials", trials, 1)):

@@ -18,7 +18,16 @@ _BASELINE_COLOUR = "#333333"
 
 
 def plot(result: Result, path: str | Path) -> None:
-    """Draw validation loss against time and against steps. All seeds but the median are faint."""
+    """Draw validation loss against time and against steps. All seeds but the median are faint.
+
+    Args:
+        result: What `race` returned.
+        path: The picture's file, whose suffix chooses the format, such as .png or .svg.
+
+    Examples:
+        >>> result = tw.race.race(["adamw"], tiny_task(), steps=5, progress=False)
+        >>> tw.race.plot(result, "race.png")
+    """
     if not result.runs:
         raise ValueError("there is nothing to plot: no run has ended")
     figure = Figure(figsize=(10, 4.2), dpi=150, layout="constrained")
@@ -34,7 +43,17 @@ def plot(result: Result, path: str | Path) -> None:
 
 
 def plot_samples(result: Result, path: str | Path) -> None:
-    """Draw a row of samples from each entrant's model."""
+    """Draw a row of samples from each entrant's model.
+
+    Args:
+        result: What `race` returned for a workload that has `samples`.
+        path: The picture's file, whose suffix chooses the format, such as .png or .svg.
+
+    Examples:
+        >>> task = replace(tiny_task(), samples=lambda model: np.zeros((1, 8, 8, 3), "uint8"))
+        >>> result = tw.race.race(["adamw"], task, steps=5, progress=False)
+        >>> tw.race.plot_samples(result, "samples.png")
+    """
     rows = {run.name: run.samples for run in result.runs if run.samples is not None}
     count = max(map(len, rows.values()))
     figure = Figure(figsize=(count + 1.5, len(rows) + 0.5), dpi=150, layout="constrained")

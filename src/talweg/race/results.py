@@ -27,9 +27,35 @@ class Point:
 
 @dataclass
 class Run:
-    """One entrant's training from one seed. `loss` is the final validation loss, if it finished.
+    """One entrant's training from one seed, as the race recorded it.
 
-    `contention` is how many of the processors that it needed were taken by other work.
+    Args:
+        name: The entrant's name.
+        seed: The seed of the model's weights and of the batches.
+        status: How the run ended: "finished", "diverged", or "failed" with an `error`.
+        loss: The final validation loss, or None if the run did not finish.
+        steps: How many steps it took.
+        seconds: Its training time, without fetching batches, validating and compiling.
+        seconds_to_baseline: When it reached the baseline's final loss, or None if it never did.
+        lr: Its learning rate, or None if that is not a plain number.
+        momentum: Its momentum or β1, if it has one.
+        optimizer_ms: The mean time of the optimiser's part of a step, in milliseconds.
+        first_step_seconds: What building the optimiser and its first step cost, with compilation.
+        state_bytes: The size of the optimiser's state.
+        sparsity: The share of zeros in the pruned tensors, if the recipe prunes.
+        paths: The ways in which talweg ran the update, such as "fused: Numba".
+        error: What made the run fail, if it did.
+        recipe: The recipe that it ran, or None for a torch optimiser class.
+        curve: Its validations, each with a `step`, `seconds`, a `loss` and `metrics`.
+        samples: The images that the workload drew from the trained model, if it draws any.
+        beta2: Its β2, if it has one.
+        weight_decay: Its weight decay, if it has one.
+        contention: How many of the processors that it needed were taken by other work.
+
+    Examples:
+        >>> run = tw.race.race(["adamw"], tiny_task(), steps=5, progress=False).runs[-1]
+        >>> run.name, run.status, run.steps, run.loss == run.curve[-1].loss
+        ('adamw', 'finished', 5, True)
     """
 
     name: str
@@ -68,6 +94,9 @@ class Run:
 
         Nothing is interpolated. Losses are compared as they are printed, so that rounding alone
         does not part two runs of the same maths.
+
+        Args:
+            target: A validation loss.
         """
         if target is None or self.loss is None:
             return None
@@ -104,7 +133,24 @@ class Spread:
 
 @dataclass(frozen=True)
 class Standing:
-    """An entrant over all seeds. A share is of the baseline's time with the same seed."""
+    """One entrant's figures over all seeds.
+
+    Each figure has a `median`, a `low` and a `high`. A run that lacks it counts as infinite.
+
+    Args:
+        name: The entrant's name.
+        loss: Its final validation loss.
+        seconds: Its training time.
+        share: That time as a share of the baseline's time with the same seed.
+        seconds_to_baseline: The time that it took to reach the baseline's final loss.
+        share_to_baseline: That time as a share of the baseline's time with the same seed.
+
+    Examples:
+        >>> result = tw.race.race(["adamw"], tiny_task(), steps=5, seeds=2, progress=False)
+        >>> baseline = result.standings[0]
+        >>> baseline.share.median, baseline.loss.low < baseline.loss.high
+        (1.0, True)
+    """
 
     name: str
     loss: Spread
@@ -116,9 +162,20 @@ class Standing:
 
 @dataclass
 class Result:
-    """The runs of a race in the order that they ended, the baseline's first.
+    """What `race` returns: every run, and the standings and the verdict that follow from them.
 
-    `on_edge` names the entrants whose best rate was the highest or the lowest that they tried.
+    Args:
+        settings: How the race was set up, such as its workload, length, seeds and device.
+        runs: The runs in the order that they ended, the baseline's first.
+        trials: The runs that tuning made, if there was any.
+        on_edge: The entrants whose best rate was the highest or the lowest that they tried.
+        interrupted: Whether Ctrl-C ended the race early.
+
+    Examples:
+        >>> result = tw.race.race(["adamw"], tiny_task(), steps=5, progress=False)
+        >>> [standing.name for standing in result.standings]
+        ['torch-adamw', 'adamw']
+        >>> result.best.recipe.save("winner.yaml")
     """
 
     settings: dict[str, Any]
@@ -128,6 +185,11 @@ class Result:
     interrupted: bool = False
 
     def runs_of(self, name: str) -> list[Run]:
+        """One entrant's runs, one for each seed.
+
+        Args:
+            name: The entrant's name.
+        """
         return [run for run in self.runs if run.name == name]
 
     @property
@@ -142,7 +204,7 @@ class Result:
 
     @property
     def standings(self) -> list[Standing]:
-        """One per entrant, in the order of entry."""
+        """Each entrant's figures over all seeds, in the order of entry."""
         return [self._standing(name) for name in dict.fromkeys(run.name for run in self.runs)]
 
     @property

@@ -13,7 +13,18 @@ from talweg.race.results import Result, Run, Spread, Standing, format_loss
 
 
 def report(result: Result) -> None:
-    """Print the table of a race, with its notes."""
+    """Print the table of a race, with its notes and its verdict, as `talweg race` does.
+
+    Args:
+        result: What `race` returned.
+
+    Examples:
+        >>> tw.race.report(tw.race.race(["adamw"], tiny_task(), steps=5, progress=False))
+        custom: 5 steps; ...
+        torch-adamw ...
+        adamw ...
+        Winner: ...
+    """
     console = Console(markup=False, highlight=False, emoji=False)
     if result.runs:
         table = _table(result)

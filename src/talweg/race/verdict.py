@@ -14,14 +14,20 @@ BUSY = 0.4
 
 @dataclass(frozen=True)
 class Verdict:
-    """The outcome of a race.
+    """Who won a race, and how sure that is.
 
-    Attributes:
+    Args:
         outcome: "clear" if the leader's worst seed beat everyone else's best, and "too close" if
             not. With one seed, or a leader that did not finish them all, it is a "hint". It is
             "busy" if other work slowed a run, so that the times cannot be compared, and "none" if
             nobody finished most seeds or the race was interrupted.
-        leaders: The first in the ranking, and those whose seeds overlap with its own.
+        leaders: The names of the first in the ranking, and of those whose seeds overlap with its
+            own.
+
+    Examples:
+        >>> verdict = tw.race.race(["adamw"], tiny_task(), steps=5, progress=False).verdict
+        >>> verdict.outcome == "clear"  # one seed is never enough for that
+        False
     """
 
     outcome: Literal["clear", "too close", "hint", "busy", "none"]

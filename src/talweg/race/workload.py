@@ -36,18 +36,29 @@ class NotTorch(ValueError):
 
 @dataclass(frozen=True)
 class Workload:
-    """A model, its data and its loss.
+    """What a race trains: a torch model, its data and its loss.
 
     Args:
-        model: builds a fresh model. torch is seeded before each call.
-        batches: the training batches, as a list, a `DataLoader` or a function of a seed.
-            They start again when they run out.
-        loss: the mean loss of a model on a batch, as `loss(model, batch)`.
-        validation: held-out batches, which count equally.
-        metrics: further figures to report, from a trained model and its validation loss.
-        samples: draws RGB images [count, height, width, 3] of uint8 from a trained model.
-        files: the files that the data came from, which no output may overwrite.
+        model: A function that builds a fresh model. torch is seeded before each call.
+        batches: The training batches, as a list, a `DataLoader` or a function of a seed. They start
+            again when they run out.
+        loss: A function `loss(model, batch)` that gives the mean loss on a batch.
+        validation: The held-out batches, which count equally.
+        name: What tables and plots call the workload.
+        metrics: A function of a model and its validation loss that gives further figures to report.
+        samples: A function that draws RGB images from a trained model, as an array of uint8 with
+            the shape [count, height, width, 3].
+        files: The files that the data came from, which no output may overwrite.
         baseline: AdamW as tuned for this workload. Tuning starts from it.
+
+    Examples:
+        >>> data = [(x, x.sum(1, keepdim=True)) for x in torch.randn(20, 32, 8)]
+        >>> task = tw.race.Workload(
+        ...     model=lambda: nn.Sequential(nn.Linear(8, 16), nn.GELU(), nn.Linear(16, 1)),
+        ...     batches=data[2:],
+        ...     loss=lambda model, batch: nn.functional.mse_loss(model(batch[0]), batch[1]),
+        ...     validation=data[:2],
+        ... )
     """
 
     model: Callable[[], torch.nn.Module]
@@ -75,7 +86,7 @@ class Workload:
             raise ValueError("Workload: validation holds no batches")
 
     def check_fresh(self) -> None:
-        """Entrants that shared a trained weight would each go on from the one before."""
+        """Refuse a `model` that reuses weights, since each entrant would go on from the last."""
         first, second = self.model(), self.model()
         if not _is_module(first):
             raise NotTorch(first)

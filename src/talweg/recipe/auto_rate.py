@@ -24,7 +24,13 @@ class AutoRate(Config):
 
     Args:
         steps: The length of the run.
-        version: Of the law. A better law will get a new version, and the default will stay 1.
+        version: The version of the law. A better law gets a new one, and the default stays 1.
+
+    Examples:
+        The weights have an rms of 1, so the rate is 14/√10,000 = 0.14.
+
+        >>> descend(tw.Recipe(tw.Lion(lr=1.0), auto_rate=tw.AutoRate(steps=10_000)))
+        [[0.86, 1.0], [1.0, 1.14]]
     """
 
     steps: Size

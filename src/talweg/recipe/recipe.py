@@ -36,32 +36,49 @@ FORMAT_VERSION = 1
 
 @dataclass(frozen=True)
 class Recipe(Config):
-    """An update rule with its schedule, clipping and pruning.
+    """An update rule with its schedule, clipping and pruning, which runs in any framework.
+
+    It is immutable, and checks its arguments when it is built. A bare rule serves wherever a recipe
+    does. A step clips the gradients, skips if it must, updates, and then prunes.
 
     Args:
         rule: How gradients become steps. A matrix rule passes vectors, scalars, embeddings and the
             output head to AdamW at the same rate.
-        schedule: Multiplies the rate of every rule, overrides included.
+        schedule: A factor on the rate of every rule, overrides included: rate = lr ×
+            schedule(step).
         clip: Limits the global norm of the gradients.
         prune: Keeps a share of the weights at exactly zero.
-        overrides: Other rules or settings for the parameters that match a shell-style pattern on
-            names, in which "." and "/" are alike, or a role, as in "role:vector". The first rule
-            that matches wins. Then each table that matches changes that rule's arguments, and may
-            set an `lr_scale` or a `state_dtype`, or `split` a fused matrix into a number of parts
-            or into given sizes.
+        overrides: Other rules or settings for some parameters. A key is a role, as in
+            "role:vector", or a shell-style pattern on names, in which "." and "/" are alike. A
+            value is a rule or a table of settings. The first rule that matches replaces the main
+            one. Then each table that matches changes that rule's arguments. A table may also set an
+            `lr_scale` or a `state_dtype`, or `split` a fused matrix into a number of parts or into
+            given sizes.
         skip_nonfinite: Skip, and count, a step whose gradient norm is NaN or infinite. None means
             on if there is a `clip`, where the norm is measured anyway.
         kahan: Carry what rounding takes from the steps of bfloat16 and float16 weights into the
             next step. The remainder is kept as `state_dtype` says: four, two or one byte a weight.
-        lazy: Under a sparse gradient, touch only the rows present. The other rows' state and
-            weight decay stand still, so the result is not the dense one.
+        lazy: Under a sparse gradient, touch only the rows present. The other rows' state and weight
+            decay stand still, so the result is not the dense one.
         layer_decay: The rate's factor for each layer below the last: with 0.9, the layer two below
             the head has 0.81 of the rate.
         auto_rate: Sets the rate from the initial weights, with the rule's `lr` as a factor on it.
-        state_dtype: How momenta and second moments are kept between steps. The arithmetic stays
-            in float32, and so does the state of a parameter with fewer than 4,096 weights.
-        wide_slots: The names of slots, such as "v", that stay in float32 all the same.
+        state_dtype: How momenta and second moments are kept between steps: "float32", "bfloat16" or
+            "int8". The arithmetic stays in float32, and so does the state of a parameter with fewer
+            than 4,096 weights.
+        wide_slots: The names of slots, such as "v", that stay in float32 whatever `state_dtype` is.
         average: Keeps an average of the weights, to evaluate and to ship.
+
+    Examples:
+        >>> recipe = tw.Recipe(
+        ...     tw.Muon(lr=0.02, weight_decay=0.1),
+        ...     schedule=tw.schedules.Cosine(steps=10_000, warmup=500),
+        ...     clip=tw.Clip(norm=1.0),
+        ...     overrides={"role:vector": {"weight_decay": 0}},
+        ... )
+        >>> model = nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Linear(8, 2))
+        >>> [(row.name, row.rule) for row in tw.torch.Optimizer(model, recipe).explain()]
+        [('0.weight', 'Muon'), ('0.bias', 'AdamW'), ('2.weight', 'AdamW'), ('2.bias', 'AdamW')]
     """
 
     rule: Rule
@@ -117,9 +134,16 @@ class Recipe(Config):
 
     @classmethod
     def from_dict(cls, table: Mapping[str, Any]) -> Self:
-        """Build from what `to_dict` gives or a recipe file holds.
+        """Build a recipe from plain data, such as what `to_dict` gives or a recipe file holds.
 
-        In place of "rule" there may be a "preset": a table of its name and its arguments.
+        Args:
+            table: The recipe's arguments. A rule or a schedule is its name, or a table of its
+                "name" and its arguments. In place of "rule" there may be a "preset" in the same
+                form.
+
+        Examples:
+            >>> tw.Recipe.from_dict({"rule": {"name": "lion", "lr": 3e-4}}).rule
+            Lion(lr=0.0003, betas=(0.9, 0.99), weight_decay=0.0)
         """
         table = as_table(table, hints(cls))
         version = convert(table.pop("version", FORMAT_VERSION), Size, "version")
@@ -137,7 +161,11 @@ class Recipe(Config):
         return super().from_dict(table)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write every setting to a .yaml, .json or .toml file, which is replaced in one move."""
+        """Write every setting to a file that `talweg.load` reads.
+
+        Args:
+            path: A .yaml, .json or .toml file. One that exists is replaced in one move.
+        """
         with _naming(path):
             files.write(Path(path), {"version": FORMAT_VERSION, **self.to_dict()})
 
@@ -169,9 +197,18 @@ class Recipe(Config):
 
 
 def load(path: str | os.PathLike[str]) -> Recipe:
-    """The recipe in a .yaml, .json or .toml file.
+    """Read a recipe from a file. The file never runs code.
 
-    A fault in the contents is a ValueError that names the file and the key.
+    Args:
+        path: A .yaml, .json or .toml file.
+
+    Raises:
+        ValueError: If there is a fault in the contents. It names the file and the key.
+
+    Examples:
+        >>> tw.Recipe(tw.AdamW(lr=3e-4), clip=tw.Clip(1.0)).save("run.yaml")
+        >>> tw.load("run.yaml").rule.lr
+        0.0003
     """
     with _naming(path):
         return Recipe.from_dict(files.read(Path(path)))
@@ -181,12 +218,17 @@ def auto(steps: int, *, version: int = 1) -> Recipe:
     """A recipe for training from scratch that takes nothing but the length of the run.
 
     It is Muon with a rate that follows the size of the initial weights, and a momentum and a
-    schedule that follow `steps`. The optimiser's `explain()` shows what it chose. Its
-    steps are far too large for fine-tuning.
+    schedule that follow `steps`. The optimiser's `explain()` shows what it chose. Its steps are far
+    too large for fine-tuning.
 
     Args:
         steps: How many updates the run will have. The rate is 0 after them.
-        version: A version's numbers never change, and the default will stay 1.
+        version: The version of these choices. A version's numbers never change, and the default
+            will stay 1.
+
+    Examples:
+        >>> tw.auto(steps=1000).schedule
+        WarmupStableDecay(steps=1000, warmup=50, decay=500, final=0.0)
     """
     return preset("auto", steps=steps, version=version)
 
@@ -194,9 +236,18 @@ def auto(steps: int, *, version: int = 1) -> Recipe:
 def preset(name: str, /, **arguments: Any) -> Recipe:
     """The recipe that reproduces another library's optimiser, from that library's own arguments.
 
-    The names are like "torch.adamw", "optax.lion" and "keras.rmsprop", and `talweg list` has them
-    all. An import path such as "torch.optim.AdamW" will do as well. An argument that cannot be
-    honoured is a ValueError.
+    Args:
+        name: A name like "torch.adamw", "optax.lion" or "keras.rmsprop", or an import path such as
+            "torch.optim.AdamW". `talweg list` has them all.
+        **arguments: That optimiser's arguments, under its own names and with its own defaults.
+
+    Raises:
+        ValueError: If an argument cannot be honoured.
+
+    Examples:
+        >>> rule = tw.preset("optax.adamw", learning_rate=3e-4, b2=0.95).rule
+        >>> rule.lr, rule.betas, rule.weight_decay
+        (0.0003, (0.9, 0.95), 0.0001)
     """
     arguments.pop("name", None)  # Keras' `get_config` includes the optimiser's own
     return Recipe(**Preset.from_dict({"name": name, **arguments}).parts())

@@ -18,22 +18,37 @@ from talweg.schedules.base import Beta, Rate, Share
 class Adafactor(Rule):
     """Adafactor as Lingvo has it: second moments kept as one row and one column.
 
-        R, C ← the `decay`-averages of the row and column means of g² + eps[0];   V = R·C/mean(R)
+        R, C ← the decay-averages of the row and column means of g² + eps[0];   V = R·C/mean(R)
         u = g/√V;   u ← u/max(1, rms(u)/clip_threshold)
         Δ = lr·max(rms(θ), eps[1])·u;   m ← β1·m + (1 − β1)Δ;   θ ← θ − m − lr·λθ
 
-    Two axes are factored if both reach `min_dim_to_factor`; otherwise V is kept whole. Without
-    `parameter_scale`, Δ = lr·u. The remaining arguments give other libraries' variants, and
-    `preset` sets them.
+    The keyword-only arguments give other libraries' variants, and `talweg.preset` sets them.
 
     Args:
-        eps: None for eps[0] stands for the machine epsilon of the state's type.
-        factor: The two "largest" axes; the two "channels" axes, which are last in Keras; the two
-            that are "trailing" in torch, which for a convolution are spatial; or None.
+        lr: The learning rate. With `parameter_scale` it is a share of the weights' size.
+        decay: How much of R and C is kept at each step. By default it rises from 0 towards 1.
+        beta1: β1, how much of the momentum m is kept at each step. At 0, m is not stored.
+        clip_threshold: The largest rms that u may have, or None for no limit.
+        parameter_scale: Scale the step by the weights' rms. Without it, Δ = lr·u.
+        min_dim_to_factor: Two axes are factored only if both are at least this long. Otherwise V is
+            kept for each weight, as in Adam.
+        eps: What is added to g², and the least value that rms(θ) counts for. None for the first
+            stands for the machine epsilon of the state's type.
+        weight_decay: λ, the strength of the decoupled weight decay.
+        factor: Which two axes to factor: the "largest"; the "channels", which come last in Keras;
+            those that are "trailing" in torch, which for a convolution are spatial; or None.
         relative_step: Δ takes min(lr, 1/√t) in place of lr.
-        eps_floors: Nothing is added to g². Instead mean(R) and √V are held at eps[0] or above.
-        shrink_by: What multiplies λθ: "lr"; "lr_first", where rms(θ) is taken after the decay;
-            "scaled_lr", the factor on u in Δ; or None.
+        eps_floors: Add nothing to g², and hold mean(R) and √V at eps[0] or above instead.
+        shrink_by: What multiplies λθ: "lr"; "lr_first", which is lr with rms(θ) taken after the
+            decay; "scaled_lr", the factor on u in Δ; or None for nothing.
+
+    Examples:
+        A matrix of 65,536 weights needs only 512 numbers of state.
+
+        >>> layer = nn.Linear(256, 256, bias=False)
+        >>> state = tw.torch.Optimizer(layer, tw.Adafactor()).state[layer.weight]
+        >>> state["rows"].numel(), state["columns"].numel()
+        (256, 256)
     """
 
     lr: Rate = 1e-2

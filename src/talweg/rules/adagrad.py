@@ -15,8 +15,20 @@ class Adagrad(Rule):
 
         g ← g + λθ;   v ← v + g²;   θ ← θ − lr/(1 + s·lr_decay)·g/(√(v₀ + v) + ε)
 
-    v₀ is `initial_accumulator_value`. optax and Keras have √(v₀ + v + ε): `eps_in_sqrt`. With
-    `decoupled` the decay is θ ← θ(1 − lr·λ).
+    Args:
+        lr: The learning rate.
+        lr_decay: How fast the rate falls with s, the number of updates so far.
+        weight_decay: λ, which is added to the gradient unless `decoupled` is set.
+        initial_accumulator_value: v₀, what the sum of squares starts from.
+        eps: ε, which keeps the divisor away from zero.
+        eps_in_sqrt: Divide by √(v₀ + v + ε), as optax and Keras do.
+        decoupled: Apply the decay to the weights, as θ ← θ(1 − lr·λ), and not to the gradient.
+
+    Examples:
+        Under a constant gradient, the steps are 0.1 and then 0.1/√2.
+
+        >>> descend(tw.Adagrad(lr=0.1), steps=2)
+        [[0.829, 1.0], [1.0, 1.171]]
     """
 
     lr: Rate = 1e-2

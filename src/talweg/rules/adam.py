@@ -27,14 +27,25 @@ class Adam(Rule):
         g ← g + λθ;   m ← β1·m + (1 − β1)g;   v ← β2·v + (1 − β2)g²
         θ ← θ − lr·m̂/(√v̂ + ε),   m̂ = m/(1 − β1^t),   v̂ = v/(1 − β2^t)
 
-    Keras and the Transformer paper add ε to √v before its correction: `eps_on="raw"`.
-
     Args:
-        amsgrad: Divide by the largest v so far (Reddi et al., arXiv 1904.09237). torch and Keras
-            compare the "raw" values of v, and optax the "corrected" ones: that is `max_of`.
+        lr: The learning rate.
+        betas: β1 and β2, how much of the averages m and v is kept at each step.
+        eps: ε, which keeps the divisor away from zero.
+        weight_decay: λ. It is added to the gradient; `AdamW` has the decoupled kind.
+        eps_on: Whether ε is added to the "corrected" √v̂, as above, or to the "raw" √v, as in Keras
+            and the Transformer paper.
+        amsgrad: Divide by the largest v so far (Reddi et al., arXiv 1904.09237).
+        max_of: Which values `amsgrad` compares: the "raw" v, as torch and Keras do, or the
+            "corrected" v̂, as optax does.
         eps_root: Added to v̂ under the root. Set it to differentiate through the steps, since the
             root's derivative is infinite where a gradient is 0.
-        nesterov: As in optax, m̂ = β1·m/(1 − β1^(t+1)) + (1 − β1)g/(1 − β1^t).
+        nesterov: Look ahead as optax does, with m̂ = β1·m/(1 − β1^(t+1)) + (1 − β1)g/(1 − β1^t).
+
+    Examples:
+        The first step moves each weight by the rate, whatever the size of its gradient.
+
+        >>> descend(tw.Adam(lr=0.1))
+        [[0.9, 1.0], [1.0, 1.1]]
     """
 
     lr: Rate = 1e-3
@@ -97,7 +108,32 @@ class Adam(Rule):
 
 @dataclass(frozen=True)
 class AdamW(Adam):
-    """Adam with decoupled decay, θ ← θ(1 − lr·λ) (Loshchilov and Hutter, arXiv 1711.05101)."""
+    """Adam with decoupled weight decay (Loshchilov and Hutter, arXiv 1711.05101).
+
+        m ← β1·m + (1 − β1)g;   v ← β2·v + (1 − β2)g²
+        θ ← θ − lr·(m̂/(√v̂ + ε) + λθ),   m̂ = m/(1 − β1^t),   v̂ = v/(1 − β2^t)
+
+    It has the maths and defaults of `torch.optim.AdamW`.
+
+    Args:
+        lr: The learning rate.
+        betas: β1 and β2, how much of the averages m and v is kept at each step.
+        eps: ε, which keeps the divisor away from zero.
+        weight_decay: λ. Each step shrinks the weights by the share lr·λ.
+        eps_on: Whether ε is added to the "corrected" √v̂, as above, or to the "raw" √v, as in
+            Keras.
+        amsgrad: Divide by the largest v so far.
+        max_of: Which values `amsgrad` compares: the "raw" v, as torch and Keras do, or the
+            "corrected" v̂, as optax does.
+        eps_root: Added to v̂ under the root, so that the steps can be differentiated.
+        nesterov: Look ahead in m̂ as optax does. `Adam` has the formula.
+
+    Examples:
+        The weights that have no gradient only decay, by 0.1 × 0.5.
+
+        >>> descend(tw.AdamW(lr=0.1, weight_decay=0.5))
+        [[0.85, 0.95], [0.95, 1.05]]
+    """
 
     weight_decay: Rate = 0.01
 

@@ -15,8 +15,23 @@ class AdEMAMix(Rule):
 
         slow ← β3·slow + (1 − β3)g;   θ ← θ − lr·((m̂ + α·slow)/(√v̂ + ε) + λθ)
 
-    Over the first `t_alpha_beta3` steps, α rises in a line from 0, and so does the half-life of
-    `slow` from that of m. The authors set it to the length of the run.
+    m̂ and v̂ are Adam's corrected averages of g and g².
+
+    Args:
+        lr: The learning rate.
+        betas: β1, β2 and β3, how much of m, v and the slow momentum is kept at each step.
+        alpha: α, the weight of the slow momentum in the step.
+        eps: ε, which keeps the divisor away from zero.
+        weight_decay: λ. Each step shrinks the weights by the share lr·λ.
+        t_alpha_beta3: The length of a warm-up in which α rises in a line from 0, and the half-life
+            of the slow momentum from that of m. The authors set it to the length of the run.
+        eps_root: Added to v̂ under the root, so that the steps can be differentiated.
+
+    Examples:
+        Adam would have moved the weights by 1. The slow momentum has begun to add to that.
+
+        >>> descend(tw.AdEMAMix(lr=0.1, betas=(0.9, 0.999, 0.999)), steps=10)
+        [[-0.027, 1.0], [1.0, 2.027]]
     """
 
     lr: Rate = 1e-3

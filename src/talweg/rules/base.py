@@ -1,4 +1,4 @@
-"""What a rule is."""
+"""The base classes of rules, and the helpers that their maths shares."""
 
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field, replace
@@ -15,6 +15,13 @@ Scalars = SimpleNamespace
 """Numbers and flags that hold for a parameter's whole step, by name.
 
 In a stack of blocks from several parameters, a number may be an array of shape (blocks, 1, 1).
+
+It is `types.SimpleNamespace`: give it the numbers as keywords, and read them as attributes.
+
+Examples:
+    >>> c = tw.rules.Scalars(lr=0.1, beta=0.9)
+    >>> c.beta
+    0.9
 """
 
 TO_AVERAGE = "to_average"
@@ -23,14 +30,22 @@ TO_AVERAGE = "to_average"
 
 @dataclass(frozen=True)
 class Slot:
-    """One array of state: its shape and first value. It is float32, or float64 like its weight.
+    """Declares one array of a rule's state. It is float32, or float64 if its weight is.
 
-    With `fill="param"` it starts as the parameter's value at its first update, in its shape.
+    A recipe's `state_dtype` stores in fewer bits the slots that have a value for each weight,
+    except for copies of the parameter and those whose `kind` is "wide".
 
-    A recipe's `state_dtype` narrows the slots that have a value for each weight, unless they are
-    such copies or their `kind` is "wide". Say "signed" of a momentum and "nonnegative" of a sum of
-    squares, and each gets the 8-bit code that suits it. Without a `kind`, a slot gets a code that
-    serves both a little less well.
+    Args:
+        shape: The array's shape, which is usually the one that `Rule.slots` was given.
+        fill: Its first value. With "param" it is a copy of the parameter, taken at its first
+            update.
+        kind: What it holds, which chooses its 8-bit code: "signed" for a momentum, "nonnegative"
+            for a sum of squares, or "wide" for what must not be narrowed. None gives a code that
+            serves the first two a little less well.
+
+    Examples:
+        >>> tw.Lion().slots((3, 4))
+        {'m': Slot(shape=(3, 4), fill=0.0, kind='signed')}
     """
 
     shape: Shape
@@ -42,12 +57,38 @@ class Slot:
 
 
 class Rule(Config, family="rule"):
-    """A frozen dataclass of hyper-parameters, with the methods `slots`, `scalars`, `update`.
+    """The base class of update rules, which turn a gradient into a step.
 
-    `update` is traced, so it takes every number from `scalars` and none from `self`: that is how
-    a new rate or momentum takes effect without a new kernel.
+    To write one, subclass it as a frozen dataclass whose fields are the hyper-parameters, with `lr`
+    and `weight_decay` among them. The fields' annotations check the arguments. Then define `slots`,
+    `scalars` and `update`. The rule runs in every framework, and recipe files know it by the name
+    of its class in lower case.
+
+    `update` is traced, so it takes every number from `scalars` and none from `self`: that is how a
+    new rate or momentum takes effect without a new kernel.
 
     The other methods are how the engine asks what more a rule needs. It never tests a rule's class.
+
+    Examples:
+        >>> from talweg.rules import Beta, Rate, Scalars, Slot
+        >>> @dataclass(frozen=True)
+        ... class Signum(tw.Rule):
+        ...     lr: Rate = 1e-4
+        ...     momentum: Beta = 0.9
+        ...     weight_decay: Rate = 0.0
+        ...
+        ...     def slots(self, shape):
+        ...         return {"m": Slot(shape, kind="signed")}
+        ...
+        ...     def scalars(self, xp, step):
+        ...         c = self.at(xp, step)
+        ...         return Scalars(lr=c.lr, beta=c.momentum, shrink=c.lr * c.weight_decay)
+        ...
+        ...     def update(self, xp, grad, param, state, c):
+        ...         m = c.beta * state["m"] + (1 - c.beta) * grad
+        ...         return -c.lr * xp.sign(m) - c.shrink * param, {"m": m}
+        >>> descend(Signum(lr=0.1))
+        [[0.9, 1.0], [1.0, 1.1]]
     """
 
     lr: Rate
@@ -60,7 +101,10 @@ class Rule(Config, family="rule"):
     """The arguments that `advance_run` reads. All of the rule's parameters must agree on them."""
 
     def __init_subclass__(cls, **options: Any) -> None:
-        """An inherited `update` would pass over a class's own `parts`, and the other way round."""
+        """Derive `parts` from a class's own `update`, or `update` from its own `parts`.
+
+        Otherwise it would inherit the other one, which knows nothing of its maths.
+        """
         super().__init_subclass__(**options)
         if "update" in vars(cls) and "parts" not in vars(cls):
             cls.parts = _separated(vars(cls)["update"])  # type: ignore[method-assign]
@@ -68,37 +112,67 @@ class Rule(Config, family="rule"):
             cls.update = _summed(parts)  # type: ignore[method-assign]
 
     def slots(self, shape: Shape) -> dict[str, Slot]:
-        """The state of a parameter or stack of this shape. A stack's state keeps its first axis."""
+        """Declare the arrays of state that one parameter needs, by name.
+
+        Args:
+            shape: The parameter's shape. A rule with a `view` gets that of a stack of blocks, and
+                its slots must keep the first axis.
+        """
         raise NotImplementedError
 
     def scalars(self, xp: Ops, step: Array) -> Scalars:
-        """What is constant across a step, given the number of updates that a parameter has had.
+        """Compute the numbers that hold for a whole step, such as the rate and bias corrections.
 
-        `step` may be a vector, with a count for each parameter.
+        Args:
+            xp: The array operations of the framework that is running.
+            step: How many updates the parameter has had. It may be a vector, with a count for each
+                of several parameters.
         """
         return self.at(xp, step)
 
     def update(
         self, xp: Ops, grad: Array, param: Array, state: State, c: Scalars
     ) -> tuple[Array, State]:
-        """What to add to the parameter, and the slots that changed."""
+        """Return what to add to the parameter, and the slots that changed.
+
+        Args:
+            xp: The array operations of the framework that is running.
+            grad: The gradient, after any clipping.
+            param: The parameter's present value.
+            state: Its slots, by name.
+            c: What `scalars` returned for this step.
+        """
         raise NotImplementedError
 
     def parts(
         self, xp: Ops, grad: Array, param: Array, state: State, c: Scalars
     ) -> tuple[Array, Array, State]:
-        """`update` for a wrapper: its direction, its decoupled weight decay, and the new slots.
+        """Return `update`'s step as a direction and a decoupled weight decay, and the new slots.
 
-        A class defines either of the two, and gets the other. Given `update`, the decay is
-        −shrink·θ for the scalar `shrink`, and the direction is the delta when that is 0. Decay
-        that joins the gradient is part of the direction.
+        Wrappers call this to change one of the two and not the other. A class defines either
+        `update` or `parts`, and gets the other. Given `update`, the decay is −shrink·θ for the
+        scalar `shrink`, and the direction is the step when that is 0. Decay that joins the gradient
+        is part of the direction.
+
+        Args:
+            xp: The array operations of the framework that is running.
+            grad: The gradient, after any clipping.
+            param: The parameter's present value.
+            state: Its slots, by name.
+            c: What `scalars` returned for this step.
         """
         return _separated(type(self).update)(self, xp, grad, param, state, c)
 
     # For a rule that works on matrices
 
     def view(self, layout: Layout) -> View | None:
-        """The stacks that `update` is given, or None if it treats each element on its own."""
+        """How to cut a parameter into the stacks of matrices that `update` is given.
+
+        None, the default, says that the rule treats each element on its own.
+
+        Args:
+            layout: The parameter's shape, and what its axes mean.
+        """
         return None
 
     def companion(self) -> "Rule | None":
@@ -106,11 +180,27 @@ class Rule(Config, family="rule"):
         return None
 
     def observe(self, xp: Ops, grad: Array, state: State, c: Scalars) -> State:
-        """The statistics that must be current before a refresh."""
+        """Return the statistics that must take in this step's gradient before a refresh.
+
+        Args:
+            xp: The array operations of the framework that is running.
+            grad: The gradient of a stack of blocks.
+            state: The stack's slots, by name.
+            c: What `scalars` returned for this step.
+        """
         return {}
 
     def refresh(self, xp: Ops, state: State, c: Scalars) -> tuple[State, Array]:
-        """The `refreshed` slots, and for each block (n, 1, 1) whether a solver failed on it."""
+        """Redo the costly part of a preconditioner, such as its inverse roots.
+
+        It returns the slots named in `refreshed`, and an array of shape (blocks, 1, 1) that says on
+        which blocks a solver failed.
+
+        Args:
+            xp: The array operations of the framework that is running.
+            state: The stack's slots, with those that `observe` has just changed.
+            c: What `scalars` returned for this step.
+        """
         raise NotImplementedError
 
     # For a rule whose parameters share some numbers
@@ -124,16 +214,26 @@ class Rule(Config, family="rule"):
         return {}
 
     def summands(self, xp: Ops, grad: Array, param: Array, state: State, c: Scalars) -> State:
-        """For some of the run's slots, an array to sum over all parameters and shards.
+        """Return, for some of the run's slots, an array to sum over all parameters and shards.
 
-        It is element-wise, and may be given a shard. A rule that has a view is given no `state`.
+        It must work element by element, since it may be given a shard.
+
+        Args:
+            xp: The array operations of the framework that is running.
+            grad: The gradient, after any clipping.
+            param: The parameter's present value.
+            state: Its slots, by name. A rule that has a view is given none.
+            c: What `scalars` returned for this step, with the run's slots.
         """
         return {}
 
     def advance_run(self, xp: Ops, sums: State, c: Scalars) -> State:
-        """The run's slots that change, given the sum for each. `update` then sees the new ones.
+        """Return the run's slots that change in this step. `update` then sees the new values.
 
-        The scalars are those of the first parameter, at the highest rate that any of them has.
+        Args:
+            xp: The array operations of the framework that is running.
+            sums: The sum of each of the `summands`, by name.
+            c: The scalars of the first parameter, at the highest rate that any parameter has.
         """
         return {}
 
@@ -146,11 +246,16 @@ class Rule(Config, family="rule"):
 
     @property
     def title(self) -> str:
-        """How tables and messages call it."""
+        """The rule's name in tables and messages."""
         return type(self).__name__
 
     def precision_for(self, dtype: str, accelerated: bool) -> str:
-        """What `explain()` shows as the precision of a rule that has a choice of one."""
+        """What `explain()` shows as the precision of a rule that has a choice of one.
+
+        Args:
+            dtype: The type of the rule's arithmetic, such as "float32".
+            accelerated: Whether the parameter is on a GPU or the like.
+        """
         return ""
 
     def setting_types(self) -> Mapping[str, Any]:
@@ -158,12 +263,21 @@ class Rule(Config, family="rule"):
         return hints(type(self))
 
     def at(self, xp: Ops, step: Array) -> Scalars:
-        """The hyper-parameters, with each schedule among them read at `step`."""
+        """The hyper-parameters, with each schedule among them replaced by its present value.
+
+        Args:
+            xp: The array operations of the framework that is running.
+            step: The step at which to read the schedules.
+        """
         keys = self.setting_types()
         return Scalars(**{key: evaluate(xp, getattr(self, key), step) for key in keys})
 
     def with_settings(self, **settings: Array) -> Self:
-        """This rule with the values of one step, which may be traced and so go unchecked."""
+        """A copy of the rule with other settings, which are not checked and so may be traced.
+
+        Args:
+            **settings: The new values, by the names of the rule's arguments.
+        """
         rule = object.__new__(type(self))
         vars(rule).update(vars(self), **settings)
         return rule
@@ -189,9 +303,30 @@ class Inseparable(ValueError):
 
 
 class MatrixRule(Rule, abstract=True):
-    """A rule for hidden weight matrices. Blocks of equal shape are batched across parameters.
+    """The base class of rules for hidden weight matrices, such as `Muon`.
 
-    It sees each matrix whole, unless it has a `view` of its own.
+    `update` is given stacks of shape (blocks, rows, columns), in which the matrices of several
+    parameters may lie together. It sees each matrix whole, unless the rule has a `view` of its own.
+    A subclass also defines `companion`.
+
+    Examples:
+        This rule gives each matrix a step of length `lr`.
+
+        >>> @dataclass(frozen=True)
+        ... class Normalised(tw.rules.MatrixRule):
+        ...     lr: tw.rules.Rate = 0.1
+        ...     weight_decay: tw.rules.Rate = 0.0
+        ...
+        ...     def companion(self):
+        ...         return tw.AdamW(self.lr)
+        ...
+        ...     def slots(self, shape):
+        ...         return {}
+        ...
+        ...     def update(self, xp, grad, param, state, c):
+        ...         return -c.lr * (grad / (xp.norm(grad) + 1e-8) + c.weight_decay * param), {}
+        >>> descend(Normalised())
+        [[0.903, 1.0], [1.0, 1.024]]
     """
 
     def view(self, layout: Layout) -> View | None:
@@ -203,10 +338,16 @@ class MatrixRule(Rule, abstract=True):
 
 
 class Preconditioner(MatrixRule, abstract=True):
-    """A matrix rule with a costly part that is redone now and then.
+    """The base class of matrix rules with a costly part that is redone now and then.
 
-    It names its `refreshed` slots. A step runs `observe`, then `refresh` if the scalar `refresh`
-    is true, then `update`.
+    A subclass names in `refreshed` the slots that hold that part, and gives a flag `refresh` among
+    its scalars. A step runs `observe`, then `refresh` if that flag is true, and then `update`.
+
+    Examples:
+        >>> isinstance(tw.Shampoo(), tw.rules.Preconditioner)
+        True
+        >>> tw.Shampoo.refreshed
+        ('left_root', 'right_root', 'ready')
     """
 
 
@@ -216,15 +357,16 @@ def settings_of(rule: Rule) -> dict[str, Any]:
 
 
 def structure(rule: Rule) -> tuple[Any, ...]:
-    """Rules of one structure differ only in numbers, and so share their kernels."""
+    """A key that is equal for rules that differ only in numbers, and so can share their kernels."""
     settings = (_without_numbers(getattr(rule, k)) for k in rule.setting_types() if k != "lr")
     return _classes(rule), isinstance(rule.lr, Schedule), *settings
 
 
 def option(rule: Rule, owner: type[Rule], key: str) -> Any:
-    """One of the `owner` class's options, or its default if a subclass has taken over the name.
+    """Read an option of the class `owner`, unless a subclass implements that option by itself.
 
-    A subclass that declares it again beside maths of its own applies it by itself.
+    A user's subclass may declare the same name beside maths of its own. The owner's code must not
+    apply the option a second time, so it is then given the owner's default.
     """
     for kind in type(rule).__mro__:
         if kind is owner:

@@ -11,15 +11,22 @@ from talweg.rules.wrapper import Wrapper
 class Cautious(Wrapper):
     """Moves a weight only where the rule's step goes down the present gradient.
 
-    With d the rule's direction, k of whose n elements have d·g < 0:
+    Let d be the inner rule's step without its decay, and let k of its n elements have d·g < 0.
 
         d ← d·n/(k + 1) where d·g < 0, and 0 elsewhere
 
     n and k are those of a parameter, or of a block under a rule that cuts blocks.
 
     Args:
-        mask_updates: Whether to do the above.
+        rule: The inner rule. A group or an override may set its arguments, such as `lr`, as usual.
+        mask_updates: Mask the step, as above.
         mask_decay: Apply decoupled weight decay only where d does not pull against it: d·θ ≤ 0.
+
+    Examples:
+        Two of the four weights go downhill, so their steps grow by 4/3.
+
+        >>> descend(tw.Cautious(tw.Adam(lr=0.1)))
+        [[0.867, 1.0], [1.0, 1.133]]
     """
 
     _: KW_ONLY

@@ -18,7 +18,21 @@ class LAMB(Rule):
 
         u = m̂/(√v̂ + ε) + λθ;   θ ← θ − lr·u·‖θ‖/‖u‖,   or lr·u if either norm is 0
 
-    With `decay_first`, as in Keras, θ ← θ(1 − lr·λ) comes first, and u has no λθ.
+    m̂ and v̂ are Adam's corrected averages of g and g².
+
+    Args:
+        lr: The length of a step, as a share of the parameter's norm.
+        betas: β1 and β2, how much of the two averages is kept at each step.
+        eps: ε, which keeps the divisor away from zero.
+        weight_decay: λ, the strength of the decay within u.
+        eps_root: Added to v̂ under the root, so that the steps can be differentiated.
+        decay_first: As in Keras, apply θ ← θ(1 − lr·λ) first, and leave λθ out of u.
+
+    Examples:
+        The weights have the norm 2, so the step has the norm 0.2.
+
+        >>> descend(tw.LAMB(lr=0.1))
+        [[0.859, 1.0], [1.0, 1.141]]
     """
 
     lr: Rate = 1e-3

@@ -10,9 +10,18 @@ from talweg.schedules.base import Beta, Rate
 
 @dataclass(frozen=True)
 class Lion(Rule):
-    """Steps every weight by the same amount, and keeps one moment.
+    """Moves every weight by the same amount, and needs half of Adam's state.
 
-    θ ← θ − lr·(sign(β1·m + (1 − β1)g) + λθ);   m ← β2·m + (1 − β2)g
+        θ ← θ − lr·(sign(β1·m + (1 − β1)g) + λθ);   m ← β2·m + (1 − β2)g
+
+    Args:
+        lr: The learning rate, which is how far each weight moves in a step.
+        betas: β1, the momentum's share in the step, and β2, how much of the momentum is kept.
+        weight_decay: λ. Each step shrinks the weights by the share lr·λ.
+
+    Examples:
+        >>> descend(tw.Lion(lr=0.1), steps=2)
+        [[0.8, 1.0], [1.0, 1.2]]
     """
 
     lr: Rate = 1e-4

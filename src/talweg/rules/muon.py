@@ -21,24 +21,38 @@ _LARGEST_SUM = 1e28  # an infinite one would turn its matrix into NaN for good
 class Muon(MatrixRule):
     """Momentum with its singular values pushed to about 1, by five Newton–Schulz rounds.
 
-        m ← β·m + (1 − β)G;   N = β·m + (1 − β)G if `nesterov`, else m
+        m ← β·m + (1 − β)G;   N = β·m + (1 − β)G if nesterov, else m
         θ ← θ − lr·(0.2·√max(rows, columns)·orthogonalise(N) + λθ)
 
-    The factor gives the step AdamW's usual size, so that AdamW's rate serves. It is
-    `torch.optim.Muon` with `adjust_lr_fn="match_rms_adamw"`.
+    G is the gradient of a hidden matrix. Embeddings, heads and vectors go to AdamW at the same
+    rate, with betas of (β, 0.99). The factor 0.2·√max(rows, columns) gives the step AdamW's usual
+    size, so that AdamW's rate serves. It is `torch.optim.Muon` with
+    `adjust_lr_fn="match_rms_adamw"`.
 
-    With `rounds`, it takes that many in place of the five, each with coefficients fitted to it.
-    Three train about as well, for two thirds of the products.
-
-    With `balance`, N is first divided by the gradient's usual size in its row and in its column,
-    as in Adafactor (Shazeer and Stern, arXiv 1804.04235). A few rounds cannot lift the directions
-    of quiet rows and columns by themselves. With r and c the moving averages, at 0.95, of G² over
-    each row and each column, and μ their mean:
+    A few rounds cannot lift the directions of rows and columns whose gradients are small. With
+    `balance`, N is therefore first divided by the gradient's usual size in its row and in its
+    column, as in Adafactor (Shazeer and Stern, arXiv 1804.04235). With r and c the moving averages,
+    at 0.95, of G² over each row and each column, and μ their mean:
 
         N ← N/√((r/μ + 0.01)(c/μ + 0.01))
 
-    `precision` is that of the rounds' products: "float32", "half" (float16), or "auto", which is
-    float32 on a CPU and half on an accelerator. float64 weights keep float64 unless it is "half".
+    Args:
+        lr: The learning rate.
+        momentum: β, how much of the average m is kept at each step.
+        nesterov: Blend the present gradient into N once more, as above.
+        weight_decay: λ. Each step shrinks the weights by the share lr·λ.
+        rounds: Take this many rounds in place of the usual five, with coefficients fitted to their
+            number. Three train about as well, for two thirds of the matrix products.
+        precision: The type of the rounds' products: "float32", "half" (float16), or "auto", which
+            is float32 on a CPU and half on an accelerator. float64 weights keep float64 unless it
+            is "half".
+        balance: Even out the rows and columns of N before the rounds, as above.
+
+    Examples:
+        One direction of the gradient is four times the other, yet both get steps of like size.
+
+        >>> descend(tw.Muon(lr=0.1))
+        [[0.979, 1.0], [1.0, 1.021]]
     """
 
     lr: Rate = 1e-3
@@ -90,7 +104,10 @@ class Muon(MatrixRule):
 
 
 def _balanced(xp: Ops, x: Array, grad: Array, state: State) -> tuple[Array, State]:
-    """The slots hold sums and not averages, since only their ratios matter."""
+    """Divide `x` by the usual size of the gradient in each row and column; see `Muon`.
+
+    The slots hold decaying sums and not averages, since only their ratios matter.
+    """
     rows, columns = (
         xp.minimum(_BALANCE_BETA * state[slot] + xp.sum(grad * grad, axis), _LARGEST_SUM)
         for slot, axis in (("rows", -1), ("columns", -2))

@@ -8,9 +8,10 @@ from talweg.rules.wrapper import Wrapper
 
 
 def named_rule(text: str, known: Mapping[str, Rule]) -> Rule | None:
-    """With its `known` settings, or else its defaults. A wrapper alone goes around AdamW.
+    """The rule that `text` names, with its settings from `known` or else its defaults.
 
-    A user's class that has taken a built-in name does not get the built-in's settings.
+    It is None if there is no such rule. A wrapper that is named alone goes around AdamW. A user's
+    class that has taken a built-in name does not get the built-in's settings.
     """
     if not (match := re.fullmatch(r"([^()]+)(?:\((.+)\))?", text.lower())):
         return None

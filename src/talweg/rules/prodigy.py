@@ -19,9 +19,30 @@ class Prodigy(Rule):
         r ← β3·r + w·⟨g, θ₀ − θ⟩;   s ← β3·s + w·g;   d' = max(d, d_coef·r/‖s‖₁)
         θ ← θ − lr·d·(m/(√v + d'·ε) + λθ)
 
-    All of its parameters share r and d. The arguments are those of `prodigyopt`: β3 is √β2 unless
-    given, d grows by at most `growth_rate` a step, and `safeguard_warmup` leaves lr out of s.
-    With `rests_at_zero`, as there but not in optax, a step at a rate of 0 leaves the state alone.
+    θ₀ are the first weights, and d' is the next step's d. All of the rule's parameters share r and
+    d. The arguments are named as in the authors' package, `prodigyopt`.
+
+    Args:
+        lr: A factor on the rate that the rule finds.
+        betas: β1 and β2, how much of the averages m and v is kept at each step.
+        beta3: β3, how much of r and s is kept at each step. None stands for √β2.
+        eps: ε, which keeps the divisor away from zero.
+        weight_decay: λ, the strength of the weight decay.
+        decouple: Apply the decay to the weights, as above. If False, λθ is added to the gradient.
+        use_bias_correction: Multiply lr by Adam's correction, √(1 − β2^t)/(1 − β1^t).
+        safeguard_warmup: Leave lr out of s, so that a warm-up does not inflate d.
+        d0: The first value of d.
+        d_coef: A factor on the estimate of d. This is the one to tune, if any.
+        growth_rate: After its first rise, d grows by at most this factor a step. None sets no
+            limit.
+        rests_at_zero: A step at a rate of 0 leaves the state alone, as in `prodigyopt`. Set it to
+            False to follow optax.
+
+    Examples:
+        It starts with tiny steps, and they grow for as long as the gradient keeps its direction.
+
+        >>> descend(tw.Prodigy(), steps=10)
+        [[0.989, 1.0], [1.0, 1.011]]
     """
 
     lr: Rate = 1.0
@@ -54,7 +75,7 @@ class Prodigy(Rule):
         return slots | {"s": Slot(shape, kind="wide"), "start": Slot(shape, "param")}
 
     def run_slots(self) -> dict[str, float]:
-        """`d` is 0 until the first step, where it stands for d0."""
+        """The rate d and the sums behind it. Before the first step, d = 0 stands for d0."""
         return dict.fromkeys(("d", "d_before", "d_max", "numerator", "denominator"), 0.0)
 
     def scalars(self, xp: Ops, step: Array) -> Scalars:

@@ -14,13 +14,32 @@ _SGD = SGD()
 
 @dataclass(frozen=True)
 class RMSprop(Rule):
-    """SGD on the gradient over its recent size, with the maths and defaults of torch's.
+    """Divides the gradient by its recent size, with the maths and defaults of torch's.
 
-        g ← g + λθ;   v ← α·v + (1 − α)g²;   then SGD's step on g/(√v + ε)
+        g ← g + λθ;   v ← α·v + (1 − α)g²;   u = g/(√v + ε)
+        m ← μ·m + u;   θ ← θ − lr·m
 
-    With `centered`, the square of g's own α-average is taken from v. The other options are optax's
-    and Keras': `eps_in_sqrt` gives √(v + ε), v starts at `initial_scale`, `bias_correction` is
-    Adam's, and `nesterov`, `decoupled` and `rate_in_momentum` are SGD's.
+    The keyword-only arguments give the variants of optax and Keras.
+
+    Args:
+        lr: The learning rate.
+        alpha: α, how much of the average v is kept at each step.
+        eps: ε, which keeps the divisor away from zero.
+        weight_decay: λ, which is added to the gradient unless `decoupled` is set.
+        momentum: μ, how much of m is kept at each step. At 0, m is not stored.
+        centered: Subtract the square of g's own α-average from v, which leaves its variance.
+        eps_in_sqrt: Divide by √(v + ε).
+        initial_scale: The value that v starts from.
+        bias_correction: Divide the averages by 1 − α^t, as Adam does.
+        nesterov: Step by lr·(u + μ·m) in place of lr·m.
+        decoupled: Apply the decay to the weights, as θ ← θ(1 − lr·λ), and not to the gradient.
+        rate_in_momentum: Have m sum lr·u, so that a change of rate reaches the step gradually.
+
+    Examples:
+        v starts at 0, so the first step is lr/√(1 − α), ten times the rate.
+
+        >>> descend(tw.RMSprop(lr=0.01))
+        [[0.9, 1.0], [1.0, 1.1]]
     """
 
     lr: Rate = 1e-2

@@ -14,13 +14,22 @@ from talweg.rules.wrapper import Wrapper
 class ScheduleFree(Wrapper):
     """Averages the weights in place of lowering the rate, so a run needs no planned end.
 
-    The rule's steps Δ move a point z, and x is the average of all z so far. The model holds a point
-    y between them, where the gradient and the decay are taken. Evaluate x, by `averaged()`.
+    The inner rule's steps Δ move a point z, and x is the average of all z so far. The model holds a
+    point y between them, where the gradient and the decay are taken. Evaluate and ship x, which the
+    optimiser's `averaged()` gives.
 
         z ← z + Δ;   x ← x + (z − x)·w/Σw;   y = β·x + (1 − β)z
         w = t^r·(the highest rate so far)^weight_lr_power
 
-    β is `interpolation`, which does the job of a momentum, so the inner rule needs none.
+    Args:
+        rule: The inner rule, which gives Δ. It needs no momentum, since β does that job.
+        interpolation: β, how near the model's weights lie to the average.
+        weight_lr_power: The power of the rate in w, which makes a warm-up count for little in x.
+        r: The power of the step t in w. Above 0, later steps count for more.
+
+    Examples:
+        >>> descend(tw.ScheduleFree(tw.AdamW(lr=0.1, betas=(0.0, 0.99), weight_decay=0.0)), steps=2)
+        [[0.845, 1.0], [1.0, 1.155]]
     """
 
     _: KW_ONLY
@@ -29,7 +38,11 @@ class ScheduleFree(Wrapper):
     r: NonNegative = 0.0
 
     def slots(self, shape: Shape) -> dict[str, Slot]:
-        """x − y gives both x and z, and is small, so it loses less to rounding than either."""
+        """The inner rule's slots, and one for x − y.
+
+        With the weights y, that gives both x and z. It is small, so it loses less to rounding than
+        either of them would.
+        """
         return {**super().slots(shape), TO_AVERAGE: Slot(shape, kind="wide")}
 
     @property

@@ -13,11 +13,23 @@ from talweg.schedules.base import Beta, Rate
 class SGD(Rule):
     """Gradient descent with momentum, as in `torch.optim.SGD`.
 
-        g ← g + λθ;   m ← μ·m + g;   θ ← θ − lr·m,   or lr·(g + μ·m) if `nesterov`
+        g ← g + λθ;   m ← μ·m + g;   θ ← θ − lr·m
 
-    With `decoupled` the decay is θ ← θ(1 − lr·λ). With `rate_in_momentum`, as in Keras, m sums
-    lr·g, so a change of rate reaches the step gradually. With `dampening`, m takes
-    (1 − dampening)·g from the second step on.
+    Args:
+        lr: The learning rate.
+        momentum: μ, how much of m is kept at each step. At 0 the rule has no state.
+        nesterov: Step by lr·(g + μ·m) in place of lr·m.
+        weight_decay: λ, which is added to the gradient unless `decoupled` is set.
+        decoupled: Apply the decay to the weights, as θ ← θ(1 − lr·λ), and not to the gradient.
+        rate_in_momentum: Have m sum lr·g, as in Keras, so that a change of rate reaches the step
+            gradually.
+        dampening: From the second step on, m takes (1 − dampening)·g in place of g.
+
+    Examples:
+        The first weight has the gradient 4, so it moves by 0.4 and then by 0.4 × 1.9.
+
+        >>> descend(tw.SGD(lr=0.1, momentum=0.9), steps=2)
+        [[-0.16, 1.0], [1.0, 1.29]]
     """
 
     lr: Rate = 1e-3

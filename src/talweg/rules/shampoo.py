@@ -21,10 +21,30 @@ class Shampoo(Kronecker):
         U = (L̂ + δI)^−¼ · m̂ · (R̂ + δI)^−¼,   δ = damping + relative_damping·λmax
         θ ← θ − lr·(U·‖d‖/‖U‖ + λθ)
 
-    d is the step of the `graft` rule, and is used itself before `start_step`. The roots are redone
-    every `refresh_every` steps by the method `root`. When one fails, the next resort is more
-    damping, then float64, then the previous root, then d. "minimax" never waits for the device to
-    learn of a failure, so it goes straight to the previous root.
+    G is the gradient of one block of a hidden matrix, and a hat marks Adam's bias correction.
+    Embeddings, heads and vectors go to AdamW with the same settings.
+
+    If an inverse root cannot be found, the rule tries more damping and then float64. Failing those
+    it keeps the previous root, or steps by d if there is none.
+
+    Args:
+        lr: The learning rate.
+        betas: β1 for the momentum m, and β2 for L, R and the second moment of an "adam" graft.
+        eps: The ε of an "adam" or "adagrad" graft, which keeps its divisor away from zero.
+        weight_decay: λ. Each step shrinks the weights by the share lr·λ.
+        block_size: Matrices are cut into blocks of at most this many rows and columns.
+        refresh_every: The number of steps between computations of the inverse roots.
+        start_step: The step, counted from 1, that computes the first roots. Earlier ones move by d.
+        graft: The rule whose step d gives the length of the step. With "none", U keeps its own.
+        damping: The fixed part of δ.
+        relative_damping: The part of δ that is a share of λmax, the largest eigenvalue of L̂ or R̂.
+        root: How the roots are found: one of the methods of `talweg.linalg.inverse_root`. "minimax"
+            never waits for the device to learn of a failure, so it goes straight to the previous
+            root.
+
+    Examples:
+        >>> descend(tw.Shampoo(lr=0.1))
+        [[0.9, 1.0], [1.0, 1.1]]
     """
 
     lr: Rate = 1e-3
@@ -104,9 +124,10 @@ class Shampoo(Kronecker):
         return -c.lr * direction - c.shrink * param, new
 
     def _root(self, xp: Ops, a: Array, previous: Array, c: Scalars) -> tuple[Array, Array]:
-        """The best root to be had for each matrix, and whether the first attempt failed."""
+        """Each matrix's inverse fourth root, or a fallback, and whether the first try failed."""
         root, solved = solve(xp, a, 4, self.root, c.damping, self.relative_damping)
-        failed = ~solved & (xp.max(a, (-2, -1)) != 0)  # no gradient so far is nobody's failure
+        # A block that has had only zero gradients has no root, which does not count as a failure.
+        failed = ~solved & (xp.max(a, (-2, -1)) != 0)
         root = xp.where(solved, root, previous)
 
         def retry(root: Array, pending: Array, dtype: str) -> tuple[Array, Array]:

@@ -38,9 +38,20 @@ class _SignRule(Rule, abstract=True):
 
 @dataclass(frozen=True)
 class PowerSign(_SignRule):
-    """m ← β·m + (1 − β)g;   θ ← θ − lr·base^(d·sign(g)·sign(m))·g − lr·λθ.
+    """Multiplies the gradient by `base` where it agrees in sign with its average, or divides it.
 
-    d is `sign_decay` at the step, or 1.
+        m ← β·m + (1 − β)g;   θ ← θ − lr·base^(d·sign(g)·sign(m))·g − lr·λθ
+
+    Args:
+        lr: The learning rate.
+        base: The base of the power, which is the factor on a gradient that agrees with m.
+        beta: β, how much of the average m is kept at each step.
+        sign_decay: d, how much the agreement counts, usually a falling schedule. None stands for 1.
+        weight_decay: λ. Each step shrinks the weights by the share lr·λ.
+
+    Examples:
+        >>> descend(tw.PowerSign(lr=0.1, base=2.0))
+        [[0.2, 1.0], [1.0, 1.2]]
     """
 
     lr: Rate = 0.1
@@ -56,9 +67,20 @@ class PowerSign(_SignRule):
 
 @dataclass(frozen=True)
 class AddSign(_SignRule):
-    """m ← β·m + (1 − β)g;   θ ← θ − lr·(alpha + d·sign(g)·sign(m))·g − lr·λθ.
+    """Takes a longer step where the gradient agrees in sign with its average, else a shorter one.
 
-    d is `sign_decay` at the step, or 1.
+        m ← β·m + (1 − β)g;   θ ← θ − lr·(α + d·sign(g)·sign(m))·g − lr·λθ
+
+    Args:
+        lr: The learning rate.
+        alpha: α, the factor on the gradient before the agreement is added to it.
+        beta: β, how much of the average m is kept at each step.
+        sign_decay: d, how much the agreement counts, usually a falling schedule. None stands for 1.
+        weight_decay: λ. Each step shrinks the weights by the share lr·λ.
+
+    Examples:
+        >>> descend(tw.AddSign(lr=0.1, sign_decay=tw.schedules.LinearDecay(1000)))
+        [[0.2, 1.0], [1.0, 1.2]]
     """
 
     lr: Rate = 0.1

@@ -17,10 +17,26 @@ from talweg.schedules.base import Beta, Rate
 class SOAP(Kronecker):
     """Adam, run in the eigenbases Q_L and Q_R of Shampoo's statistics L and R.
 
+        L, R ← the β2-averages of GGᵀ and GᵀG
         θ ← (θ + Q_L·Adam(Q_Lᵀ·G·Q_R)·Q_Rᵀ)(1 − lr·λ)
 
-    As in the authors' code, the first step only gathers statistics and leaves θ alone. Every
-    `refresh_every` steps, the bases follow the statistics by one round of orthogonal iteration.
+    G is the gradient of one block of a hidden matrix. Embeddings, heads and vectors go to AdamW
+    with the same settings. As in the authors' code, the first step only gathers statistics.
+
+    Args:
+        lr: The learning rate.
+        betas: Adam's β1 and β2. β2 is also how much of L and R is kept at each step.
+        eps: Adam's ε, which keeps its divisor away from zero.
+        weight_decay: λ. Each step shrinks the weights by the share lr·λ.
+        block_size: Matrices are cut into blocks of at most this many rows and columns.
+        refresh_every: The number of steps between updates of the bases, each of which is one round
+            of orthogonal iteration.
+
+    Examples:
+        >>> descend(tw.SOAP(lr=0.1), steps=1)
+        [[1.0, 1.0], [1.0, 1.0]]
+        >>> descend(tw.SOAP(lr=0.1), steps=2)
+        [[0.9, 1.0], [1.0, 1.1]]
     """
 
     lr: Rate = 3e-3

@@ -12,10 +12,25 @@ from talweg.rules.base import Rule, Scalars, Slot, State
 
 @dataclass(frozen=True)
 class Wrapper(Rule, abstract=True):
-    """Passes everything on to `rule`. A subclass overrides `parts` or `update`, and what they need.
+    """The base class of rules that change what another rule does, such as `Cautious`.
+
+    It passes every call on to `rule`, so a subclass overrides only `parts` or `update`, and
+    `scalars` or `slots` if it needs more of those.
 
     It has the inner rule's settings beside its own, so `lr` or `betas` in a group or an override
     reach the inner rule. Around a matrix rule, it wraps that rule's companion too.
+
+    Args:
+        rule: The inner rule. It must not share the name of an argument with the wrapper.
+
+    Examples:
+        >>> @dataclass(frozen=True)
+        ... class Halved(tw.rules.Wrapper):
+        ...     def parts(self, xp, grad, param, state, c):
+        ...         direction, decay, new = self.rule.parts(xp, grad, param, state, c)
+        ...         return direction / 2, decay, new
+        >>> descend(Halved(tw.SGD(lr=0.1)))
+        [[0.8, 1.0], [1.0, 1.05]]
     """
 
     rule: Rule

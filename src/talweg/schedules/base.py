@@ -1,4 +1,4 @@
-"""What a schedule is, and the ways to combine schedules."""
+"""The base class of schedules, and the ways to combine them."""
 
 import numbers
 from collections.abc import Iterable
@@ -20,10 +20,29 @@ class Schedule(Config, family="schedule"):
     Call it on a Python int for a float, or on an array of NumPy, torch, JAX or TensorFlow, traced
     or not, for an array. `a * b` is a schedule too. To write one, subclass this as a frozen
     dataclass and define `at`.
+
+    Examples:
+        >>> schedule = 0.5 * tw.schedules.Warmup(10)
+        >>> schedule(5), schedule(np.array([0, 10]))
+        (0.25, array([0. , 0.5]))
+
+        A schedule of your own works wherever the built-in ones do.
+
+        >>> @dataclass(frozen=True)
+        ... class Harmonic(tw.schedules.Schedule):
+        ...     def at(self, xp, step):
+        ...         return 1 / (xp.real(step) + 1)
+        >>> Harmonic()(3)
+        0.25
     """
 
     def at(self, xp: Ops, step: Array) -> Array:
-        """The value at `step`, with the shape of `step`."""
+        """The value at `step`, with the shape of `step`.
+
+        Args:
+            xp: The array operations of the framework that is running.
+            step: A whole number, or an array of them, which may be traced.
+        """
         raise NotImplementedError
 
     def __call__(self, step: Array) -> Array:
@@ -47,7 +66,21 @@ class Schedule(Config, family="schedule"):
 
 
 Rate: TypeAlias = Annotated[float | Schedule, Range(0)]
+"""Annotates an argument that is a number of at least 0, or a schedule that stays so.
+
+Examples:
+    >>> tw.SGD(lr=-1.0)
+    Traceback (most recent call last):
+    ValueError: SGD: lr must be finite and at least 0, got -1.0
+"""
 Beta: TypeAlias = Annotated[float | Schedule, Range(0, 1, "[)")]
+"""Annotates an argument that is a number from 0 to below 1, or a schedule that stays so.
+
+Examples:
+    >>> tw.SGD(momentum=1.0)
+    Traceback (most recent call last):
+    ValueError: SGD: momentum must be in [0, 1), got 1.0
+"""
 Share: TypeAlias = Annotated[float | Schedule, Range(0, 1)]
 
 
@@ -88,7 +121,15 @@ def _factors(x: Schedule | float) -> tuple[Schedule, ...]:
 
 @dataclass(frozen=True)
 class Constant(Schedule):
-    """The same `value` at every step."""
+    """The same value at every step.
+
+    Args:
+        value: That value.
+
+    Examples:
+        >>> tw.schedules.Constant(0.5)(100)
+        0.5
+    """
 
     value: float = 1.0
 
@@ -98,7 +139,16 @@ class Constant(Schedule):
 
 @dataclass(frozen=True)
 class Product(Schedule):
-    """The product of `factors`: what `a * b` builds."""
+    """The product of several schedules, which is what `a * b` builds.
+
+    Args:
+        factors: The schedules to multiply.
+
+    Examples:
+        >>> schedule = tw.schedules.Warmup(10) * tw.schedules.Staircase(0.5, every=100)
+        >>> sweep(schedule, 5, 50, 100)
+        [0.5, 1.0, 0.5]
+    """
 
     factors: tuple[Schedule, ...]
 
@@ -111,7 +161,17 @@ class Product(Schedule):
 
 @dataclass(frozen=True)
 class Join(Schedule):
-    """One schedule after another. Each takes over at its boundary and counts from 0 there."""
+    """One schedule after another. Each takes over at its boundary and counts from 0 there.
+
+    Args:
+        schedules: The schedules, in order.
+        boundaries: The step at which each schedule after the first takes over, in rising order.
+
+    Examples:
+        >>> parts = tw.schedules.Warmup(10), tw.schedules.LinearDecay(100)
+        >>> sweep(tw.schedules.Join(parts, boundaries=(10,)), 5, 10, 60, 110)
+        [0.5, 1.0, 0.5, 0.0]
+    """
 
     schedules: tuple[Schedule, ...]
     boundaries: tuple[Count, ...]

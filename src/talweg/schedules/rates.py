@@ -23,7 +23,16 @@ def _check_fits(owner: str, steps: int, **phases: int) -> None:
 
 @dataclass(frozen=True)
 class Warmup(Schedule):
-    """A line from `start` up to 1 at `steps`, by default min(s/steps, 1). 1 if `steps` is 0."""
+    """Rises in a line to 1, and stays there.
+
+    Args:
+        steps: The step at which it reaches 1. With 0, it is 1 from the first step.
+        start: The value at step 0.
+
+    Examples:
+        >>> sweep(tw.schedules.Warmup(100), 0, 50, 100, 200)
+        [0.0, 0.5, 1.0, 1.0]
+    """
 
     steps: Count
     _: KW_ONLY
@@ -35,7 +44,17 @@ class Warmup(Schedule):
 
 @dataclass(frozen=True)
 class Cosine(Schedule):
-    """A linear warm-up, then half a cosine from 1 down to `final`. `steps` includes the warm-up."""
+    """A linear warm-up from 0 to 1, and then half a cosine down to `final`, where it stays.
+
+    Args:
+        steps: The length of the whole schedule, warm-up included.
+        warmup: The length of the warm-up.
+        final: The last value.
+
+    Examples:
+        >>> sweep(tw.schedules.Cosine(1100, warmup=100), 0, 50, 100, 600, 1100)
+        [0.0, 0.5, 1.0, 0.5, 0.0]
+    """
 
     steps: Count
     warmup: Count = 0
@@ -51,7 +70,18 @@ class Cosine(Schedule):
 
 @dataclass(frozen=True)
 class WarmupStableDecay(Schedule):
-    """A linear warm-up, a plateau at 1, and a line down to `final` over the last `decay` steps."""
+    """A linear warm-up from 0, a plateau at 1, and a line down to `final`, where it stays.
+
+    Args:
+        steps: The length of the whole schedule.
+        warmup: The length of the warm-up, at the start.
+        decay: The length of the line down, at the end.
+        final: The last value.
+
+    Examples:
+        >>> sweep(tw.schedules.WarmupStableDecay(1000, warmup=100, decay=200), 50, 800, 900, 1000)
+        [0.5, 1.0, 0.5, 0.0]
+    """
 
     steps: Count
     warmup: Count = 0
@@ -68,7 +98,19 @@ class WarmupStableDecay(Schedule):
 
 @dataclass(frozen=True)
 class Polynomial(Schedule):
-    """final + (1 − final)(1 − min(s/steps, 1))^power."""
+    """Falls from 1 to `final` along a power of the share of steps that are left.
+
+        final + (1 − final)(1 − min(s/steps, 1))^power
+
+    Args:
+        steps: The step at which it reaches `final`.
+        power: The exponent. 1 gives a line, and a higher one falls faster at first.
+        final: The last value.
+
+    Examples:
+        >>> sweep(tw.schedules.Polynomial(100, power=2), 0, 50, 100)
+        [1.0, 0.25, 0.0]
+    """
 
     steps: Count
     power: Positive = 1.0
@@ -80,7 +122,15 @@ class Polynomial(Schedule):
 
 @dataclass(frozen=True)
 class InverseSqrt(Schedule):
-    """A linear warm-up to 1, then √(warmup/s). With no warm-up: 1/√max(s, 1)."""
+    """A linear warm-up from 0 to 1, and then √(warmup/s) at step s.
+
+    Args:
+        warmup: The length of the warm-up. With 0, the schedule is 1/√max(s, 1).
+
+    Examples:
+        >>> sweep(tw.schedules.InverseSqrt(warmup=100), 50, 100, 400)
+        [0.5, 1.0, 0.5]
+    """
 
     warmup: Count = 0
 
@@ -91,7 +141,20 @@ class InverseSqrt(Schedule):
 
 @dataclass(frozen=True)
 class Transformer(Schedule):
-    """hidden_size^−½ · min(1, s/warmup) / √max(s, warmup, 1), of Vaswani et al. (2017)."""
+    """The rate of Vaswani et al. (2017): a warm-up, and then the inverse root of the step.
+
+        hidden_size^−½ · min(1, s/warmup) / √max(s, warmup, 1)
+
+    It is the paper's whole rate, so use it with `lr=1`.
+
+    Args:
+        hidden_size: The width of the model.
+        warmup: The length of the warm-up, at whose end the rate peaks.
+
+    Examples:
+        >>> sweep(tw.schedules.Transformer(hidden_size=100, warmup=100), 50, 100, 400)
+        [0.005, 0.01, 0.005]
+    """
 
     hidden_size: Size
     warmup: Count
@@ -103,7 +166,16 @@ class Transformer(Schedule):
 
 @dataclass(frozen=True)
 class Exponential(Schedule):
-    """decay^(s/every)."""
+    """Falls smoothly from 1, as decay^(s/every) at step s.
+
+    Args:
+        decay: The factor by which it falls in `every` steps.
+        every: The number of steps that this takes.
+
+    Examples:
+        >>> sweep(tw.schedules.Exponential(0.25, every=100), 0, 50, 100)
+        [1.0, 0.5, 0.25]
+    """
 
     decay: Annotated[float, Range(0, 1, "(]")]
     every: Size = 1
@@ -114,7 +186,16 @@ class Exponential(Schedule):
 
 @dataclass(frozen=True)
 class Staircase(Schedule):
-    """decay^⌊s/every⌋."""
+    """Falls from 1 in jumps, as decay^⌊s/every⌋ at step s.
+
+    Args:
+        decay: The factor of each jump.
+        every: The number of steps between jumps.
+
+    Examples:
+        >>> sweep(tw.schedules.Staircase(0.5, every=100), 99, 100, 200)
+        [1.0, 0.5, 0.25]
+    """
 
     decay: Annotated[float, Range(0, 1, "(]")] = 0.99
     every: Size = 1000
@@ -125,7 +206,16 @@ class Staircase(Schedule):
 
 @dataclass(frozen=True)
 class Annealing(Schedule):
-    """max(factor^s, floor)."""
+    """Falls from 1 by a factor each step until it reaches a floor: max(factor^s, floor).
+
+    Args:
+        factor: What the value is multiplied by at each step.
+        floor: The lowest value.
+
+    Examples:
+        >>> sweep(tw.schedules.Annealing(0.5, floor=0.2), 0, 1, 2, 3)
+        [1.0, 0.5, 0.25, 0.2]
+    """
 
     factor: Annotated[float, Range(0, 1, "(]")]
     floor: NonNegative
@@ -136,7 +226,16 @@ class Annealing(Schedule):
 
 @dataclass(frozen=True)
 class PiecewiseConstant(Schedule):
-    """values[0] before boundaries[0], values[1] from there to boundaries[1], and so on."""
+    """Jumps from one value to the next at given steps.
+
+    Args:
+        boundaries: The steps at which a new value begins, in rising order.
+        values: The value before the first boundary, and the one from each boundary on.
+
+    Examples:
+        >>> sweep(tw.schedules.PiecewiseConstant((100, 200), (1.0, 0.1, 0.01)), 99, 100, 200)
+        [1.0, 0.1, 0.01]
+    """
 
     boundaries: tuple[Count, ...]
     values: tuple[float, ...]
@@ -153,7 +252,15 @@ class PiecewiseConstant(Schedule):
 
 @dataclass(frozen=True)
 class LinearDecay(Schedule):
-    """1 − f, where f = min(s, steps)/steps."""
+    """Falls in a line from 1 to 0, and stays there.
+
+    Args:
+        steps: The step at which it reaches 0.
+
+    Examples:
+        >>> sweep(tw.schedules.LinearDecay(100), 0, 25, 100)
+        [1.0, 0.75, 0.0]
+    """
 
     steps: Count
 
@@ -163,7 +270,19 @@ class LinearDecay(Schedule):
 
 @dataclass(frozen=True)
 class CosineDecay(Schedule):
-    """½(1 + cos 2π·periods·f), where f = min(s, steps)/steps; 0 once periods·f ≥ `zero_after`."""
+    """A cosine wave between 1 and 0, which by default falls once and stays at 0.
+
+        ½(1 + cos 2π·periods·f),   f = min(s, steps)/steps
+
+    Args:
+        steps: The length of the schedule.
+        periods: How many whole waves fit into `steps`.
+        zero_after: The number of periods after which the value stays at 0, if any.
+
+    Examples:
+        >>> sweep(tw.schedules.CosineDecay(100, periods=1), 0, 25, 50, 100)
+        [1.0, 0.5, 0.0, 1.0]
+    """
 
     steps: Count
     periods: Positive = 0.5
@@ -179,9 +298,19 @@ class CosineDecay(Schedule):
 
 @dataclass(frozen=True)
 class RestartDecay(Schedule):
-    """½(1 + cos(π·frac(periods·f))), where f = min(s, steps)/steps.
+    """Falls from 1 to 0 along half a cosine, and jumps back to 1 at the start of each period.
 
-    It is 0 once periods·f ≥ `zero_after`, by default `periods`: it would otherwise end back at 1.
+        ½(1 + cos(π·frac(periods·f))),   f = min(s, steps)/steps
+
+    Args:
+        steps: The length of the schedule.
+        periods: How many falls fit into `steps`.
+        zero_after: The number of periods after which the value stays at 0. By default that is
+            `periods`, since the schedule would otherwise end back at 1.
+
+    Examples:
+        >>> sweep(tw.schedules.RestartDecay(200, periods=2), 0, 50, 100, 150, 200)
+        [1.0, 0.5, 1.0, 0.5, 0.0]
     """
 
     steps: Count

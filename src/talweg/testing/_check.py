@@ -22,7 +22,7 @@ _IN_FLOAT64 = (
 
 
 def check_rule(rule: Rule, *, frameworks: Sequence[str] | None = None) -> None:
-    """Raise AssertionError unless the rule does the same in every framework as it does in NumPy.
+    """Check that a rule does the same in every framework as it does in NumPy.
 
     It runs the rule in float64, in float32 and with 8-bit state; under a schedule and a clip; on
     absent and non-finite gradients; on tiny and empty tensors; and through a checkpoint and a
@@ -30,11 +30,16 @@ def check_rule(rule: Rule, *, frameworks: Sequence[str] | None = None) -> None:
     meant, so test that against a reference of your own.
 
     Args:
-        rule: With settings that move weights of size 1 clearly in 8 steps, such as `lr=0.01`.
+        rule: The rule, with settings that move weights of size 1 clearly in 8 steps, such as
+            `lr=0.01`.
         frameworks: Some of "torch", "jax" and "keras". By default, all that are installed.
 
     Raises:
+        AssertionError: If a check fails. It names the check and the framework.
         ValueError: If the rule breaks the contract of `Rule`, as an optimiser would.
+
+    Examples:
+        >>> tw.testing.check_rule(tw.SGD(lr=0.01), frameworks=["jax"])
     """
     if not isinstance(rule, Rule):
         raise WrongType(f"check_rule takes a rule such as talweg.AdamW(), got {rule!r}")

@@ -46,21 +46,34 @@ _GRAD = operator.attrgetter("grad")
 
 
 class Optimizer(torch.optim.Optimizer):
-    """Runs a recipe on torch parameters, in fused kernels where it can.
+    """A `torch.optim.Optimizer` that runs a recipe, in fused kernels where it can.
 
     Args:
-        params: A model, or its parameters or groups as torch's optimisers take them. Overrides,
-            layouts and the default routing go by names, so give the model or named parameters.
+        params: A model, or its parameters or groups as torch's optimisers take them. Give the model
+            if you can: overrides go by names, and the layers' types say what each parameter is.
         recipe: A recipe or a bare rule. A group may change any argument of its rule.
-        groups: With a model as `params`: the groups to train, as torch's optimisers take them.
-        layouts: The meaning of each axis, by name pattern, where talweg does not find it.
-        roles: Likewise, what a matrix is: "hidden", "embedding", "head" or "vector".
-        diagnostics: Measure what `diagnostics()` gives, and name the culprit of a skipped step.
+        groups: If `params` is a model, the groups to train, as torch's optimisers take them.
+        layouts: What each axis of a parameter means, by name pattern, where talweg does not find it
+            by itself. `{"bank": "bio"}` says a batch of matrices, their inputs and their outputs.
+        roles: What a matrix is, by name pattern: "hidden", "embedding", "head" or "vector".
+        diagnostics: Measure what `diagnostics()` gives, and have the warning of a skipped step name
+            the parameter whose gradient was not finite.
         in_backward: Update the parameters during `backward()` and free their gradients, which saves
             memory. `step()` does the rest. It rules out clipping, a `GradScaler` and other ranks.
-        fused: False makes every parameter take the eager path.
+        fused: If False, every parameter is updated by ordinary torch operations, and no kernel is
+            compiled.
         process_group: Ranks that hold the same parameters and get the same gradients. A matrix
             rule's work and state are divided among them. A DDP model brings its own.
+
+    Examples:
+        >>> model = nn.Linear(4, 2)
+        >>> optimizer = tw.torch.Optimizer(model, tw.AdamW(lr=0.01))
+        >>> for batch in torch.randn(3, 16, 4):
+        ...     optimizer.zero_grad()
+        ...     model(batch).square().mean().backward()
+        ...     optimizer.step()
+        >>> optimizer.stats()
+        {'step': 3, 'lr': 0.01, 'grad_norm': None, 'skipped': 0, 'root_failures': 0}
     """
 
     _request: "Request | None"
@@ -167,15 +180,25 @@ class Optimizer(torch.optim.Optimizer):
             shards.reshard(model)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
+        """Clear the gradients, as any torch optimiser does.
+
+        Args:
+            set_to_none: Drop them in place of filling them with zeros. A parameter whose gradient
+                is None stands still in a step, with its state.
+        """
         if self._backward_hooks and not self._training.counter.damage:
             self._close_step("zero_grad()")
         super().zero_grad(set_to_none)
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        """Clip, guard, update and prune.
+        """Take one step: clip the gradients, skip if they are not finite, update, and prune.
 
-        If it raises, nothing has changed, unless the error says "partly applied" or `in_backward`
-        is on.
+        Which of these happen is up to the recipe. If it raises, nothing has changed, unless the
+        error says "partly applied" or `in_backward` is on.
+
+        Args:
+            closure: A function that computes the gradients. It is called once, before the step, and
+                its result is returned.
         """
         # torch's wrapper costs a small model a tenth of its step, so it runs only where it matters.
         if not (torch.compiler.is_compiling() or _internals.is_watched(self)):
@@ -231,7 +254,10 @@ class Optimizer(torch.optim.Optimizer):
 
     @property
     def _step_supports_amp_scaling(self) -> bool:
-        """What `GradScaler` asks. A subclass's own `step` would see scaled gradients."""
+        """Whether a `GradScaler` may leave it to `step` to unscale the gradients.
+
+        It may not if a subclass has its own `step`, which would then see scaled gradients.
+        """
         if self._backward_hooks and refusals.is_scaler_asking():
             self._backward_hooks.refuse(refusals.SCALER)
         allowed = vars(self).get("_takes_the_scale", type(self).step is Optimizer.step)
@@ -242,7 +268,15 @@ class Optimizer(torch.optim.Optimizer):
         self._takes_the_scale = allowed
 
     def stats(self) -> dict[str, Any]:
-        """`step`, `lr`, `grad_norm`, `skipped` and `root_failures`, and the sparsity if any."""
+        """The run's figures so far, as Python numbers.
+
+        - `step` is the number of steps that were applied, and `skipped` of those that were not.
+        - `lr` is the last step's rate, with the schedule applied.
+        - `grad_norm` is the last norm before clipping, or None if nothing measured it.
+        - `root_failures` counts the inverse roots and eigenbases that needed a fallback.
+        - `sparsity` and `sparsity_by_tensor` are there if the recipe prunes.
+        - `run` has the numbers that a rule keeps for the whole run, such as Prodigy's rate.
+        """
         return _reports.stats(self._training, self._executor())
 
     def diagnostics(self) -> Diagnostics:
@@ -258,6 +292,12 @@ class Optimizer(torch.optim.Optimizer):
         return _reports.explain(self._training, self._executor(), self.param_groups)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
+        """Start to train more parameters, such as layers that have just been unfrozen.
+
+        Args:
+            param_group: A dict of the "params", and of any arguments of the rule that differ for
+                them.
+        """
         if not isinstance(param_group, dict):
             raise TypeError(f"a parameter group must be a dict, got {type(param_group).__name__}")
         self._close_step("add_param_group()")
@@ -304,9 +344,10 @@ class Optimizer(torch.optim.Optimizer):
             self.state = state
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Go on from talweg's state, or from that of `torch.optim.Adam` or `AdamW`.
+        """Go on from saved state. If that does not fit, it is refused and nothing changes.
 
-        State that does not fit is refused, and the optimiser stays as it was.
+        Args:
+            state_dict: What `state_dict()` gave, in talweg or in `torch.optim.Adam` or `AdamW`.
         """
         state_dict, training = dict(state_dict), self._training
         if training.counter.is_swapped:
@@ -366,11 +407,23 @@ class Optimizer(torch.optim.Optimizer):
     def register_load_state_dict_pre_hook(
         self, hook: Callable[..., Any], prepend: bool = False
     ) -> RemovableHandle:
+        """Have a function called before state is loaded, as in any torch optimiser.
+
+        Args:
+            hook: Called as `hook(optimizer, state_dict)`. It may return another dict to load.
+            prepend: Call it before the hooks that are already registered.
+        """
         return _add_hook(self._before_load, hook, prepend)
 
     def register_load_state_dict_post_hook(
         self, hook: Callable[..., Any], prepend: bool = False
     ) -> RemovableHandle:
+        """Have a function called after state is loaded, as in any torch optimiser.
+
+        Args:
+            hook: Called as `hook(optimizer)`.
+            prepend: Call it before the hooks that are already registered.
+        """
         return _add_hook(self._after_load, hook, prepend)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -416,7 +469,7 @@ class Optimizer(torch.optim.Optimizer):
         return self._training.executor(self.param_groups, self.state)
 
     def _executor_if_sure(self) -> Executor | None:
-        """None, with the parameters checked but no state made, if they may yet be sharded."""
+        """The executor, or None if the parameters may yet be sharded and so get no state now."""
         self._training.read(self.param_groups, self.state)
         return None if self._training.waits_for_sharding(self.state) else self._executor()
 
@@ -442,7 +495,11 @@ class Optimizer(torch.optim.Optimizer):
 
 
 class Request:
-    """A train step's note to `Optimizer.step`, which answers with the gradient's `norm`."""
+    """How a train step asks `Optimizer.step` to measure the gradient's norm, which lands in `norm`.
+
+    If the train step has clipped each replica's gradient itself, it sets `clipped_norm` to the norm
+    of their unclipped average, and the optimiser does not clip again.
+    """
 
     def __init__(self) -> None:
         self.clipped_norm: Tensor | None = None

@@ -26,14 +26,24 @@ from talweg.torch._step.masks import Choice
 
 
 class Pruner:
-    """Prunes a model with the timing and the masks of `Recipe(prune=...)`.
+    """Prunes a model under any optimiser, with the timing and the masks of `Recipe(prune=...)`.
 
     Args:
-        model: A model, or its named parameters. Of a sharded model, each rank holds whole masks
-            and gathers the weights to choose them.
+        model: A model, or its named parameters. Of a sharded model, each rank holds whole masks and
+            gathers the weights to choose them.
+        prune: How much to prune, and when.
         optimizer: The pruner steps after each of its steps, except one that a `GradScaler` skips,
             and leaves frozen weights dense. Without one, call `step` after each update.
-        layouts, roles: As for `Optimizer`.
+        layouts: What each axis of a parameter means, by name pattern, as for `Optimizer`.
+        roles: What a matrix is, by name pattern, as for `Optimizer`.
+
+    Examples:
+        >>> model = nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Linear(8, 2))
+        >>> optimizer = torch.optim.SGD(model.parameters())
+        >>> pruner = tw.torch.Pruner(model, tw.Prune(0.75), optimizer)
+        >>> optimizer.step()
+        >>> pruner.stats()
+        {'step': 1, 'sparsity': 0.75, 'sparsity_by_tensor': {'0.weight': 0.75}}
     """
 
     def __init__(
@@ -76,15 +86,20 @@ class Pruner:
             self._hooks.pop().remove()
 
     def stats(self) -> dict[str, Any]:
-        """`step`, `sparsity` and `sparsity_by_tensor`."""
+        """The `step`, and the share of zeros as `sparsity` and as `sparsity_by_tensor`."""
         sizes = {name: mask.numel() for name, mask in self._masks.items()}
         return {"step": self._step} | sparsity_stats(self._nonzero.read(), sizes)
 
     def state_dict(self) -> dict[str, Any]:
+        """The step and the masks, to save beside the optimiser's state."""
         return {"version": FORMAT_VERSION, "step": self._step, "masks": dict(self._masks)}
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """State that does not fit is refused, and the pruner stays as it was."""
+        """Go on from saved state. If that does not fit, it is refused and nothing changes.
+
+        Args:
+            state_dict: What `state_dict()` gave.
+        """
         if state_dict.keys() != self.state_dict().keys():
             raise ValueError(f"this is not a Pruner's state: its keys are {list(state_dict)!r:.80}")
         check_version(state_dict["version"], "the pruner's state")
@@ -140,10 +155,17 @@ class Pruner:
 
 
 def to_sparse(source: nn.Module | Optimizer | Pruner) -> dict[str, Tensor]:
-    """The weights that are not zero, by name, as COO tensors in their own shapes.
+    """The pruned weights by name, as sparse COO tensors in their own shapes.
 
-    An optimiser or a pruner gives the parameters that it prunes. A model gives each matrix or
-    kernel that has a zero.
+    Args:
+        source: talweg's optimiser or pruner, which gives the parameters that it prunes. Or a model,
+            which gives each matrix or kernel that has a zero.
+
+    Examples:
+        >>> model = nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Linear(8, 2))
+        >>> tw.torch.Pruner(model, tw.Prune(0.75)).step()
+        >>> tw.torch.to_sparse(model)["0.weight"].values().shape
+        torch.Size([8])
     """
     if isinstance(source, nn.Module):
         pairs = zip(*survey(source), strict=True)

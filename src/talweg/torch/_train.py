@@ -26,15 +26,26 @@ def train_step(
     *,
     micro_batches: int = 1,
 ) -> Callable[[Batch], tuple[Tensor, Tensor]]:
-    """A function that trains on one batch, and returns the loss and the norm before clipping.
+    """Build a `step(batch) -> (loss, grad_norm)` that trains the model on one batch.
 
-    `loss_fn(model, batch)` gives the mean loss of its examples, which run along the first axis of
-    the batch's tensors. Each rank passes its own part of the global batch, and the parts count by
-    their sizes. DDP and FSDP2 average the gradients. Those of a plain model are averaged here, over
-    the optimiser's process group or else over all ranks.
+    The norm is that of the gradient before clipping. Each rank passes its own part of the global
+    batch, and the parts count by their sizes. DDP and FSDP2 average the gradients. Those of a plain
+    model are averaged here, over the optimiser's process group or else over all ranks.
 
     Args:
-        micro_batches: Cuts each batch into this many parts, and accumulates their gradients.
+        loss_fn: `loss_fn(model, batch)` gives the mean loss of the examples, which run along the
+            first axis of the batch's tensors.
+        model: The model, plain or under DDP or FSDP2.
+        optimizer: talweg's optimiser for that model.
+        micro_batches: Cut each batch into this many parts, and accumulate their gradients.
+
+    Examples:
+        >>> model = nn.Linear(4, 2)
+        >>> optimizer = tw.torch.Optimizer(model, tw.AdamW(lr=0.01))
+        >>> step = tw.torch.train_step(lambda model, x: model(x).square().mean(), model, optimizer)
+        >>> loss, grad_norm = step(torch.randn(16, 4))
+        >>> optimizer.stats()["step"]
+        1
     """
     if not isinstance(optimizer, Optimizer):
         raise TypeError(

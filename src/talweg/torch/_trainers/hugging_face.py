@@ -27,8 +27,6 @@ _Trainer: Any = object  # stands for the class that the mixin is put before
 def with_recipe(trainer_class: type[T], recipe: Recipe | Rule, **options: Any) -> type[T]:
     """A subclass of Hugging Face's `Trainer` that trains by a recipe, alone or under DDP or FSDP2.
 
-        trainer = tw.torch.with_recipe(Trainer, recipe)(model, arguments, train_dataset=rows)
-
     The rule and its settings are the recipe's. So are the schedule and the clip if it has them, and
     otherwise those of the `TrainingArguments` apply. An argument that is ignored gives a warning.
     Once training has begun, `trainer.talweg_optimizer` is the optimiser.
@@ -36,7 +34,14 @@ def with_recipe(trainer_class: type[T], recipe: Recipe | Rule, **options: Any) -
     Args:
         trainer_class: `transformers.Trainer`, or any subclass of it.
         recipe: A recipe or a bare rule.
-        options: Keywords of `Optimizer`, such as `roles` and `layouts`.
+        **options: Keywords of `Optimizer`, such as `roles` and `layouts`.
+
+    Examples:
+        >>> from transformers import Trainer, TrainingArguments
+        >>> MuonTrainer = tw.torch.with_recipe(Trainer, tw.Muon(lr=0.02))
+        >>> trainer = MuonTrainer(nn.Linear(4, 2), TrainingArguments("run", use_cpu=True))
+        >>> trainer.create_optimizer().recipe.rule.title
+        'Muon'
     """
     if not (isinstance(trainer_class, type) and hasattr(trainer_class, "create_optimizer")):
         raise TypeError(

@@ -23,13 +23,30 @@ _FLATTENING = {
 def lightning_optimizer(module: nn.Module, recipe: Recipe | Rule, **options: Any) -> Optimizer:
     """The optimiser for a `LightningModule`, alone or under DDP or FSDP2.
 
-        def configure_optimizers(self):
-            return tw.torch.lightning_optimizer(self, recipe)
+    Return it from `configure_optimizers`. If the recipe averages the weights, `fit` validates the
+    average.
 
     Args:
         module: The module that is being fitted.
         recipe: A recipe or a bare rule.
-        options: Keywords of `Optimizer`, such as `groups`, `roles` and `layouts`.
+        **options: Keywords of `Optimizer`, such as `groups`, `roles` and `layouts`.
+
+    Examples:
+        >>> import lightning
+        >>> class Task(lightning.LightningModule):
+        ...     def __init__(self):
+        ...         super().__init__()
+        ...         self.layer = nn.Linear(4, 2)
+        ...
+        ...     def training_step(self, batch):
+        ...         return self.layer(batch).square().mean()
+        ...
+        ...     def configure_optimizers(self):
+        ...         return tw.torch.lightning_optimizer(self, tw.AdamW(lr=0.01))
+        >>> trainer = lightning.Trainer(accelerator="cpu", max_steps=2, barebones=True)
+        >>> trainer.fit(Task(), torch.utils.data.DataLoader(torch.randn(8, 4), batch_size=4))
+        >>> trainer.optimizers[0].stats()["step"]
+        2
     """
     if "LightningModule" not in _class_names(module):
         raise TypeError(f"lightning_optimizer takes a LightningModule, got {type(module).__name__}")
