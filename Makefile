@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: race league test bench soak
+.PHONY: race league test bench soak docs
 .NOTPARALLEL:
 
 race: .venv/race.installed
@@ -25,6 +25,9 @@ bench: .venv/bench.installed
 soak: .venv/dev.installed
 	$(BIN)/python -m benchmarks.soak $(ARGS)
 
+docs: .venv/docs.installed
+	$(BIN)/python -m mkdocs build --strict $(ARGS)
+
 # A GPU machine often has its frameworks and no network, so .venv is built only if torch is missing.
 ifneq ($(filter gpu,$(MAKECMDGOALS)),)
 HAS_TORCH := $(shell $(PYTHON) -c "import importlib.util as u; print(u.find_spec('torch') or '')")
@@ -41,7 +44,7 @@ gpu: $(if $(HAS_TORCH),,.venv/dev.installed)
 	@if [ -e .venv/unfinished ] || [ ! -x $(BIN)/python ]; then rm -rf .venv; fi
 	@mkdir -p .venv && touch .venv/unfinished
 	[ -x $(BIN)/python ] || $(PYTHON) -m venv .venv
-	$(INSTALL) torch
+	$(if $(filter docs,$*),,$(INSTALL) torch)
 	$(INSTALL) --editable ".[$*]"
 	@mv .venv/unfinished $@ && touch $@
 
