@@ -22,14 +22,15 @@ def while_swapped(action: str) -> RuntimeError:
 
 
 def offset_of(xp: Ops, entry: Entry, arrays: State) -> Array:
-    """A rule's own average less the parameter, in the parameter's shape. None if it keeps none."""
+    """What to add to the parameter to get its rule's own average, or None if there is none."""
     own = {key: arrays[key] for key, spec in entry.state.items() if spec.slot == TO_AVERAGE}
     return merging.merge(xp, entry.state, entry.view, own).get(TO_AVERAGE)
 
 
 def averaged(xp: Ops, param: Array, count: Array, arrays: State) -> Array:
-    """In the parameter's type. `arrays` has any of its average, its rule's offset and its mask.
+    """One parameter's averaged weights, in the parameter's type.
 
+    `arrays` may have the recipe's average, a rule's offset to its own average, and a pruning mask.
     Before its first update, a parameter is its own average.
     """
     if (offset := arrays.get(TO_AVERAGE)) is not None:

@@ -43,7 +43,7 @@ class Refreshes(NamedTuple):
 def make_chunks(
     entries: Sequence[Entry], indices: Sequence[int], accelerated: bool
 ) -> list[list[int]]:
-    """These entries in chunks, where those with like blocks are together."""
+    """Divide these entries into chunks, keeping those with blocks of one shape together."""
     sizes = {i: entries[i].parameter.layout.size for i in indices}
     least = _ON_ACCELERATOR if accelerated else _ON_CPU
     limit = max(least, sum(sizes.values()) // _CHUNKS_OF_A_LARGE_MODEL)
@@ -84,9 +84,10 @@ def varies(scalar: Array) -> bool:
 
 
 def _cases(xp: Ops, c: Scalars) -> Iterator[tuple[dict[str, bool], Array]]:
-    """Each way that a rule's flags can be set in a refresh, and the blocks that are due so.
+    """Yield each combination of a rule's flags, with the blocks that are due and have it.
 
-    A rule branches on its flags, and the blocks of one bucket may need different branches.
+    A rule branches on its flags in a refresh, and the blocks of one bucket may need different
+    branches.
     """
     arrays = {name: x for name, x in vars(c).items() if name != "refresh" and hasattr(x, "dtype")}
     flags = {name: x for name, x in arrays.items() if xp.dtype(x) == "bool"}
@@ -100,7 +101,7 @@ def _cases(xp: Ops, c: Scalars) -> Iterator[tuple[dict[str, bool], Array]]:
 def _refresh(
     xp: Ops, rule: Rule, state: State, c: Scalars, due: Array, share: Share
 ) -> tuple[State, Refreshes]:
-    """The slots that a refresh renews, which are as they were in the blocks that are not `due`."""
+    """Refresh the blocks that are `due`. The other blocks' slots come back as they were."""
     old = {key: state[key] for key in rule.refreshed}
     # Scalars that differ by block travel with the slots, so that both are divided alike.
     by_block = {f"scalar {name}": x for name, x in vars(c).items() if varies(x)}

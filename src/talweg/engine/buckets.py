@@ -14,7 +14,7 @@ from talweg.layout import Shape
 
 
 class Member(NamedTuple):
-    """One stack of one entry, and the blocks of a bucket that it takes."""
+    """One stack of one entry, and the range of a bucket's blocks that it fills."""
 
     entry: int
     stack: int
@@ -53,6 +53,6 @@ def make_buckets(
 
 
 def stack_bytes(entry: Entry, stack: int) -> int:
-    """Of a stack's weights and its slots, all in the working type, as its temporaries are."""
+    """The bytes of a stack's weights and slots in the working type, which its temporaries have."""
     shapes = entry.stacks[stack], *(slot.shape for slot in entry.slots[stack].values())
     return (8 if entry.dtype == "float64" else 4) * sum(map(math.prod, shapes))

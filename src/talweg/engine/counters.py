@@ -15,7 +15,10 @@ _NAN, _INF = -1.0, -2.0
 
 
 class Counters(NamedTuple):
-    """Python numbers in torch, and arrays of shape () in a compiled step."""
+    """A run's counts of steps, skips and failed roots, with its last rate and gradient norm.
+
+    They are Python numbers in torch, and arrays of shape () in a compiled step.
+    """
 
     step: Array = 0
     skipped: Array = 0

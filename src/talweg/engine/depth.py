@@ -19,7 +19,10 @@ _OUTPUT = re.compile(r"^final|^(project|proj|ln)_out$|^(norm|ln_f|norm_f|ln_post
 
 
 def depths(parameters: Sequence[Parameter]) -> list[int]:
-    """0 for the last layer, 1 for the one below it, and so on. They are given input first."""
+    """Each parameter's depth: 0 in the last layer, 1 in the one below it, and so on.
+
+    The parameters must be listed from the model's input to its output.
+    """
     blocks = _blocks([_path(parameter) for parameter in parameters])
     for parameter, block in zip(parameters, blocks, strict=True):
         _check(parameter, block)
@@ -42,9 +45,10 @@ def _family(block: Path) -> Path:
 
 
 def _by_number(blocks: Sequence[Path]) -> list[int]:
-    """The order of the parameters. Each family keeps its places, and fills them by number.
+    """An order of the parameters in which the blocks of each family come by their numbers.
 
-    Groups may bring the layers in any order, as when they are thawed from the top down.
+    Groups may bring the layers in any order, as when they are thawed from the top down. A family's
+    parameters only swap places among themselves.
     """
     places: dict[Path, list[int]] = defaultdict(list)
     for index, block in enumerate(blocks):
@@ -68,7 +72,7 @@ def _depths(parameters: Sequence[Parameter], blocks: Sequence[Path]) -> list[int
 
 
 def _path(parameter: Parameter) -> Path:
-    """An adapter's and a parametrised weight's is that of the weight itself."""
+    """The parameter's path. An adapter or a parametrisation gets that of the weight it serves."""
     name = parameter.place
     return (*name.layer, name.weight) if name.weight else name.layer
 
@@ -79,7 +83,10 @@ def _module(parameter: Parameter) -> Path:
 
 
 def _layers(parameters: Sequence[Parameter], blocks: Sequence[Path]) -> list[Path]:
-    """A module that has only vectors, such as a norm, joins the layer before it."""
+    """The layer that each parameter belongs to.
+
+    A module that has only vectors, such as a norm, joins the layer before it.
+    """
     modules = [block or _module(p) for p, block in zip(parameters, blocks, strict=True)]
     roles: dict[Path, set[str]] = defaultdict(set)
     for parameter, module in zip(parameters, modules, strict=True):
@@ -112,7 +119,10 @@ def _blocks(paths: Sequence[Path]) -> list[Path]:
             siblings[(*path[:i], _NUMBER.sub("", name))].add(name)
 
     def is_numbered(path: Path, i: int) -> bool:
-        """The 2 of "gpt2" is no number of a block, and Keras leaves its first "dense" without."""
+        """Whether this part of the path is a number, or has siblings that differ only in one.
+
+        So the 2 of "gpt2" numbers no block, and Keras' "dense" beside "dense_1" is a block.
+        """
         return path[i].isdigit() or len(siblings[(*path[:i], _NUMBER.sub("", path[i]))]) > 1
 
     def block(path: Path) -> Path:

@@ -9,7 +9,7 @@ from talweg.engine.parameters import listed
 from talweg.ops import Array, Ops
 
 FIGURES = ("grad_rms", "update_rms", "weight_rms")
-"""Of the gradient before any clipping, of what the step added, and of the weights after it."""
+"""The rms of the gradient before any clipping, of the step, and of the weights after it."""
 
 UNMEASURED = -3.0
 """What is stored for each figure until the first step."""

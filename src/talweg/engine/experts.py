@@ -78,7 +78,7 @@ def _counts(matrices: Sequence["Parameter"]) -> dict[Path, dict[int, bool]]:
 
 
 def _home(name: Name) -> Path:
-    """The module that has the experts, if this is their router."""
+    """The path of the module that would hold the experts, if this layer were their router."""
     return name.layer[:-2] if _GATE.search(name.parent) else name.layer[:-1]
 
 
@@ -141,7 +141,10 @@ def _batches(members: dict[int, "Parameter"], router: tuple[int, int] | None) ->
 def _orientation(
     batches: Sequence["Parameter"], biases: Sequence["Parameter"], width: int | None
 ) -> str | None:
-    """One module stores all its experts the same way round, so one that is not square tells."""
+    """Whether a module stores its experts as "boi" or as "bio", or None if nothing shows it.
+
+    All its experts lie the same way round, so one tensor that is not square settles it.
+    """
     if len(batches) == 2:  # a fused gate and up projection has twice the down projection's inputs
         down, up = sorted((x.shape[1:] for x in batches), key=math.prod)
         if up in ((2 * down[1], down[0]), (down[1], 2 * down[0])):
@@ -165,7 +168,7 @@ def _stem(name: Name) -> str:
 
 
 def _flattened(members: dict[int, "Parameter"], count: int, width: int) -> Revisions:
-    """DBRX puts its experts one below the other in a single matrix."""
+    """Find the matrices that hold all experts one below the other, as DBRX's do, and cut them."""
     for index, matrix in members.items():
         rows, remainder = divmod(matrix.shape[0], count)
         fits = matrix.shape[1:] == (width,) and rows > 1 and not remainder

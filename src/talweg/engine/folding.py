@@ -21,7 +21,7 @@ class Fold(NamedTuple):
 
 
 def fold(names: Sequence[str], kinds: Sequence[Hashable]) -> list[Fold]:
-    """Only names of one kind are folded together. The folds are in the order of their first."""
+    """Fold the names that have the same kind. The folds come in the order of their first names."""
     families: dict[tuple[tuple[str, ...], Hashable], dict[_Box, list[int]]] = defaultdict(dict)
     for position, (name, kind) in enumerate(zip(names, kinds, strict=True)):
         box = tuple(frozenset([int(number)]) for number in _NUMBER.findall(name))
@@ -37,7 +37,10 @@ def fold(names: Sequence[str], kinds: Sequence[Hashable]) -> list[Fold]:
 
 
 def _joined(boxes: dict[_Box, list[int]], axis: int) -> dict[_Box, list[int]]:
-    """Boxes join only if they agree on every other axis, so none gains a name that is not there."""
+    """Merge the boxes that differ only along `axis`.
+
+    They must agree on every other axis, so that no box stands for a name that is not there.
+    """
     alike: dict[_Box, list[_Box]] = defaultdict(list)
     for box in boxes:
         alike[box[:axis] + box[axis + 1 :]].append(box)
@@ -49,7 +52,7 @@ def _joined(boxes: dict[_Box, list[int]], axis: int) -> dict[_Box, list[int]]:
 
 
 def _braces(numbers: frozenset[int]) -> str:
-    """As in "7", "{0,1}", "{0..3,6}" or "{0,2,...,30}"."""
+    """Write a set of numbers briefly, as in "7", "{0,1}", "{0..3,6}" or "{0,2,...,30}"."""
     runs: list[str] = []
     for _, pairs in itertools.groupby(enumerate(sorted(numbers)), lambda x: x[1] - x[0]):
         run = [str(number) for _, number in pairs]

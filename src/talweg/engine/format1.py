@@ -22,7 +22,10 @@ _VERSION = "format version 1"
 
 
 class Owner(NamedTuple):
-    """What it takes to find the arrays of a parameter. Those of one `kind` were stacked."""
+    """A parameter, with what it takes to find its arrays in format 1.
+
+    The blocks of parameters of one `kind` were stacked into one array.
+    """
 
     name: str
     rule: str

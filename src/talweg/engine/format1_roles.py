@@ -18,14 +18,17 @@ _WEIGHTS, _VECTORS = ("weight", "kernel", "w"), ("bias", "scale", "gamma", "beta
 
 
 def by_name(parameter: Parameter, channels_last: bool) -> Parameter:
-    """As its name and shape described it then."""
+    """The parameter with the role and the layout that format 1 read from its name and shape."""
     role = _role(parameter)
     layout = Layout(parameter.shape, _axes(parameter, role, channels_last))
     return replace(parameter, role=role, layout=layout, doubt=None)
 
 
 def with_head(parameters: Sequence[Parameter]) -> list[Parameter]:
-    """The last layer was the head if it was dense, followed another and ended no block."""
+    """The parameters with the head that format 1 chose where none was named like one.
+
+    That was the last layer, if it was dense, followed another and ended no block.
+    """
     named = any(p.role == "head" or (p.role == "embedding" and p.names[1:]) for p in parameters)
     layers = [p for p in parameters if p.role != "vector"]
     hidden = [p for p in layers if p.role == "hidden" and _has_layer(p)]

@@ -152,7 +152,7 @@ def inherited_masks(xp: Ops, plan: Plan, weights: dict[int, Array]) -> list[Arra
 
 
 class _Update(NamedTuple):
-    """What their rules make of some parameters: a delta and new slots for each, by index."""
+    """The result of updating some parameters: a delta and new slots for each, by its index."""
 
     deltas: dict[int, Array]
     slots: dict[int, State]
@@ -212,31 +212,31 @@ class _Step:
         return {key: x for key, x in self.arrays[index].items() if key not in OWN_ARRAYS}
 
     def slots(self, index: int) -> State:
-        """As the rule sees them."""
+        """An entry's slots as its rule sees them, with narrow ones decoded."""
         codes, work = codes_of(self.specs(index)), self.plan.entries[index].dtype
         return narrow.decode(self.xp, codes, self.stored_slots(index), work)
 
     def encoded(self, index: int, slots: State) -> State:
-        """New slots, as they are stored."""
+        """Encode an entry's new slots for storage, which rounds the narrow ones."""
         codes, arrays = codes_of(self.specs(index)), self.arrays[index]
         return self.stored(index, narrow.encode(self.xp, codes, arrays, slots, self.seed(index)))
 
     def stored(self, index: int, new: State) -> State:
-        """In the types of the arrays that they replace."""
+        """Convert an entry's new arrays to the types of those that they replace."""
         xp, old = self.xp, self.arrays[index]
         if not self.plan.entries[index].codes:
             return new
         return {key: xp.astype(x, xp.dtype(old[key])) for key, x in new.items()}
 
     def seed(self, index: int) -> Array:
-        """For the rounding of its narrow state, if it has any."""
+        """The seed for rounding an entry's narrow state, or None if it has no narrow state."""
         xp, counts = self.xp, self.state.counts
         if not self.plan.entries[index].codes:
             return None
         return xp.take([narrow.seeds(counts, xp.arange(len(self.plan.entries), counts))], index)[0]
 
     def measure_weights(self) -> None:
-        """The first step finds the scale that an `auto_rate` follows."""
+        """In the first step, measure the rms of the weights that an `auto_rate` follows."""
         if (known := self.run.get(weight_scale.KEY)) is None:
             return
         xp, parameters, real = self.xp, self.plan.parameters, self.xp.dtype(known)
@@ -251,7 +251,10 @@ class _Step:
             self.renew_masks(self.step == 0, inherit)
 
     def copy_parameters(self, indices: Sequence[int]) -> None:
-        """Slots that start as a copy take it at the first update: weights may come after them."""
+        """At a parameter's first update, fill the slots that start as a copy of it.
+
+        The copy is not taken earlier, since weights may be loaded after the state was made.
+        """
         xp, entries = self.xp, self.plan.entries
         for i in indices:
             for key, spec in self.specs(i).items():
@@ -306,10 +309,11 @@ class _Step:
             self.update_in_turn(chunks)
 
     def update_in_turn(self, chunks: Sequence[Sequence[int]]) -> None:
-        """On a CPU, XLA starts all that it can, and holds the temporaries of every chunk at once.
+        """Update the chunks strictly one after another, which bounds the memory on a CPU.
 
-        It cannot start a branch whose condition comes out of the branch before. An accelerator
-        would stall at each condition, and is spared them.
+        XLA would start all of them at once, and hold all their temporaries. So each chunk runs in a
+        branch whose condition comes out of the branch before. An accelerator would stall at each
+        condition, and does not take this path.
         """
         xp, go = self.xp, self.ok
 
@@ -362,7 +366,7 @@ class _Step:
         return _Update({i: views[i].merge(xp, deltas[i]) for i in chunk}, slots, refreshes)
 
     def buckets(self, chunk: Sequence[int]) -> list[Bucket]:
-        """The chunk's buckets, which need no limit of their own."""
+        """Sort a chunk's stacks into buckets. The chunk is bounded, so they need no limit."""
         entries = self.plan.entries
         alike = Counter(entries[i].stacks[0][1:] for i in chunk)
 
@@ -372,7 +376,10 @@ class _Step:
         return make_buckets(entries, chunk, kind, sys.maxsize)
 
     def compute_scalars(self, indices: Sequence[int]) -> None:
-        """Of each of these entries' rules, for all the counts at once, which is compiled once."""
+        """Compute the scalars of these entries' rules.
+
+        Each rule is called once, on the vector of all counts, so that it is compiled only once.
+        """
         xp, recipe = self.xp, self.plan.recipe
         scales = np.array([entry.route.lr_scale for entry in self.plan.entries], float)
         for route, dtype in dict.fromkeys(map(self.kind, indices)):
@@ -422,7 +429,7 @@ class _Step:
             self.deltas[i] = xp.where(stays, self.delta(i), -self.param(i))
 
     def average(self) -> None:
-        """Also of the parameters that had no gradient."""
+        """Move each parameter's average, including those that had no gradient in this step."""
         xp, plan = self.xp, self.plan
         for i, arrays in enumerate(self.arrays):
             weights = self.params[i], self.delta(i), arrays.get("mask")
@@ -443,7 +450,7 @@ class _Step:
 
 
 def _typed(xp: Ops, c: Scalars, dtype: str) -> Scalars:
-    """Scalars that will not change the type of the arrays they meet."""
+    """Cast the scalars to `dtype`, so that they do not widen the arrays that they meet."""
 
     def typed(x: Array) -> Array:
         weak = isinstance(x, float) or not hasattr(x, "dtype") or xp.dtype(x) == "bool"

@@ -81,9 +81,10 @@ def _is_head(parameter: "Parameter") -> bool:
 
 
 def _tied_heads(parameters: Sequence["Parameter"]) -> list[Path]:
-    """The layers that share an embedding's weight.
+    """The paths of the layers that share an embedding's weight.
 
-    A list of parameters has that weight only once, and leaves such a layer just its bias.
+    A list of parameters has that weight only once, so such a layer may show only by a lone bias
+    with the size of the vocabulary.
     """
     tables = [x for x in parameters if x.role == "embedding"]
     tied = [parse(name).layer for x in tables for name in x.names[1:]]
@@ -118,7 +119,10 @@ def _head_module(path: Path) -> Path:
 
 
 def _outputs_of(members: Layers, module: Path, following: "Parameter | None") -> list[int]:
-    """The layers of a head that feed no later layer. Its square layers are transforms."""
+    """The output layers of a head module: those that feed no later layer in it.
+
+    A square layer is taken for a transform inside the head, and not for an output.
+    """
     inside = {i: x.place.layer[len(module) :] for i, x in members.items()}
     if any(x.role == "head" or _ATTENTION.search(_words(inside[i])) for i, x in members.items()):
         return []
@@ -137,7 +141,7 @@ def _outputs_of(members: Layers, module: Path, following: "Parameter | None") ->
 
 
 def _unfed(layers: Layers) -> Iterator[int]:
-    """Dense layers outside the blocks that feed none, and have an output's name or size."""
+    """Dense layers outside the blocks that feed no other, and have an output's name or size."""
     taken = {_sizes(x)[1] for x in layers.values() if x.role != "embedding"}
     tables = [x.shape[0] for x in layers.values() if x.role == "embedding" and len(x.shape) == 2]
     vocabulary = max(tables, default=0) * (not any(map(_is_head, layers.values())))
@@ -150,7 +154,10 @@ def _unfed(layers: Layers) -> Iterator[int]:
 
 
 def _output_convolutions(layers: Layers) -> Iterator[int]:
-    """A U-Net's or a decoder's last convolution narrows to an image, outside the blocks."""
+    """The convolutions outside the blocks that are named like an output and narrow the channels.
+
+    A U-Net or a decoder ends in one, which gives the image.
+    """
     for index, layer in layers.items():
         name, (outputs, inputs) = layer.place, _sizes(layer)
         own = name.parent if name.own in ("", "conv") else name.own
@@ -214,7 +221,7 @@ def _twins(a: "Parameter", b: "Parameter") -> bool:
 
 
 def _sizes(layer: "Parameter") -> tuple[int, int]:
-    """Its outputs, and its inputs without the spatial axes."""
+    """A layer's number of outputs, and its number of inputs without the spatial axes."""
     return layer.layout.dims[1], channels(layer.layout)
 
 

@@ -35,7 +35,10 @@ def host_memory() -> float:
 
 
 def bucket_limit(entries: Sequence[Entry], accelerated: bool) -> int:
-    """The bytes of a bucket. Beside large matrices, larger ones cost little and batch more."""
+    """The most bytes that a bucket should hold.
+
+    It grows with the largest matrix, beside which a larger bucket costs little and batches more.
+    """
     largest = max((entry.weight_bytes for entry in entries if entry.view), default=0)
     return max(_BUCKET_BYTES[accelerated], 3 * largest)
 
@@ -43,7 +46,7 @@ def bucket_limit(entries: Sequence[Entry], accelerated: bool) -> int:
 def workspace_bytes(
     entries: Sequence[Entry], limit: int, prune: Prune | None = None, pruned: Sequence[Entry] = ()
 ) -> int:
-    """The temporaries of a step on these entries in buckets of `limit` bytes, or of its pruning."""
+    """The bytes of temporaries that a step needs for its buckets, or for pruning if more."""
     stacks = [
         (stack_bytes(entry, stack), shape[0])
         for entry in entries

@@ -32,7 +32,10 @@ class Code:
         return xp.astype(arrays[key], work)
 
     def write(self, xp: Ops, arrays: State, key: str, x: Array, noise: Array) -> State:
-        """The codes for `x` and any scales, still in its type. `arrays` has the old ones."""
+        """Encode `x`, and return its codes and any scales by their keys.
+
+        The codes are still in the type of `x`. `arrays` has the arrays that they will replace.
+        """
         raise NotImplementedError
 
 
@@ -71,9 +74,10 @@ class Remainder(Code):
 
 
 class _Scaled(Code):
-    """Each strip has a scale s. Its largest value is kept exactly, and so takes no noise.
+    """An 8-bit code in which each strip of 128 values shares a scale s.
 
-    Encoding decoded values therefore gives the same codes and scales again.
+    A strip's largest value is kept exactly, and so takes no noise. Encoding decoded values
+    therefore gives the same codes and scales again.
     """
 
     kind: ClassVar[str]
@@ -101,7 +105,7 @@ class _Scaled(Code):
 
 @dataclass(frozen=True)
 class Signed(_Scaled):
-    """s = max|x|;   q = 254·x/(s + |x|), so that the codes lie closest together near zero."""
+    """The code for momenta: s = max|x|;   q = 254·x/(s + |x|), which is finest near zero."""
 
     dtype: ClassVar = "int8"
     kind: ClassVar = "signed"
@@ -116,9 +120,10 @@ class Signed(_Scaled):
 
 @dataclass(frozen=True)
 class NonNegative(_Scaled):
-    """s = max √x;   q = 255·√x/s, and at least 1.
+    """The code for sums of squares: s = max √x;   q = 255·√x/s, and at least 1.
 
-    A rule divides by such a slot. At code 0, a weight beside a much louder one would leap.
+    A rule divides by such a slot. If a small value beside a much larger one were rounded to code 0,
+    its weight would take a huge step.
     """
 
     dtype: ClassVar = "uint8"
@@ -136,9 +141,9 @@ class NonNegative(_Scaled):
 
 @dataclass(frozen=True)
 class Undeclared(_Scaled):
-    """s = max|x|;   q = ±127·√(|x|/s), which serves a slot of either kind.
+    """The code for a slot that does not say its kind: s = max|x|;   q = ±127·√(|x|/s).
 
-    In a strip without negative values, no positive one falls to code 0.
+    In a strip without negative values no positive one falls to code 0, so a rule may divide by it.
     """
 
     dtype: ClassVar = "int8"
@@ -168,9 +173,10 @@ def decode(xp: Ops, codes: Codes, arrays: State, work: str) -> State:
 
 
 def encode(xp: Ops, codes: Codes, arrays: State, new: State, seed: Array = None) -> State:
-    """The `new` values as they are to be kept in `arrays`, but for a conversion of type.
+    """Encode the `new` values that have a code. The caller converts them to their stored types.
 
-    Without a `seed`, they are rounded to the nearest code.
+    `arrays` has the arrays that they will replace. Without a `seed` there is no noise, so each
+    value is rounded to the nearest code.
     """
     encoded = dict(new)
     for key in (key for key in new if key in codes):
@@ -180,7 +186,10 @@ def encode(xp: Ops, codes: Codes, arrays: State, new: State, seed: Array = None)
 
 
 def seeds(counts: Array, places: Array) -> Array:
-    """For the next update of the parameters at these places in the plan. The low 32 bits count."""
+    """The seeds of the rounding noise, from the parameters' counts and their places in the plan.
+
+    Only their low 32 bits are used.
+    """
     return counts * strips.BY_COUNT + places * strips.BY_PARAMETER
 
 
@@ -218,7 +227,7 @@ def has_8_bits(x: Any) -> bool:
 
 
 def dtype_of(x: Any) -> str:
-    """Of any framework's array, or of its spec."""
+    """The name of the type of any framework's array, or of an `ArraySpec`."""
     dtype = getattr(x, "dtype", "")
     return str(getattr(dtype, "name", dtype)).removeprefix("torch.")
 

@@ -84,7 +84,7 @@ class Parameter:
 
 @dataclass(frozen=True)
 class Hints:
-    """What the user says of the parameters: pairs of a pattern and a layout, or a role."""
+    """The user's `layouts` and `roles`, as pairs of a pattern and what it says."""
 
     layouts: tuple[tuple[str, str], ...] = ()
     roles: tuple[tuple[str, Role], ...] = ()
@@ -137,7 +137,10 @@ def describe(
 
 
 def complete(parameters: Sequence[Parameter], hints: Hints | None) -> list[Parameter]:
-    """Read a model, whose parameters are given input first, as a whole, and apply the `hints`."""
+    """Revise each parameter's role and layout from its neighbours, and then apply the `hints`.
+
+    The parameters must be listed from the model's input to its output.
+    """
     found, hints = structure.revised(parameters), hints or Hints()
     layouts = _reached("layouts", dict(hints.layouts), found)
     recast = _reached("roles", dict(hints.roles), found)
@@ -164,7 +167,7 @@ def warn_unmatched(setting: str, patterns: Iterable[str], parameters: Sequence[P
 
 
 def listed(items: Sequence[str]) -> str:
-    """The first few, and how many more there are."""
+    """Join the first few items for a message, and say how many more there are."""
     rest = len(items) - _LISTED
     return ", ".join(items[:_LISTED]) + (f" and {rest} more" if rest > 0 else "")
 
@@ -172,9 +175,10 @@ def listed(items: Sequence[str]) -> str:
 def _reached(
     setting: str, table: Mapping[str, T], parameters: Sequence[Parameter]
 ) -> dict[int, tuple[str, T]]:
-    """The first hint for each parameter, by its index. A hint passes over the vectors of a layer.
+    """The first pattern and value in `table` that applies to each parameter, by its index.
 
-    So "*experts*" means the experts' matrices, and a pattern for their biases alone means those.
+    A pattern that matches matrices passes over the biases and scales beside them. So "*experts*"
+    means the experts' matrices, and a pattern for their biases alone means those.
     """
     warn_unmatched(setting, table, parameters)
     reached: dict[int, tuple[str, T]] = {}
@@ -207,7 +211,7 @@ def _relaid(parameter: Parameter, axes: str) -> Parameter:
 
 def _recast(parameter: Parameter, pattern: str, role: Role, has_axes: bool) -> Parameter:
     doubt = None if parameter.doubt == "role" else parameter.doubt
-    # Nobody has asked which axes of a table or a bias would be a matrix's inputs.
+    # The axes of a table or a bias were never worked out as a matrix's, so they are only a guess.
     was_no_matrix = parameter.role != "hidden" and not parameter.place.weight
     if role == "hidden" and was_no_matrix and len(parameter.shape) > 2 and not has_axes:
         doubt = "layout"

@@ -11,7 +11,7 @@ from talweg.rules.base import Rule, Scalars, State
 
 
 class Verdict(NamedTuple):
-    """What clipping and the guard make of a step's gradients. None stands for "not in use"."""
+    """A step's clipping `factor`, and whether it is `ok` to apply. Either is None if unused."""
 
     factor: Array = None
     ok: Array = None
@@ -60,7 +60,7 @@ def check_shared(rules: Sequence[Rule]) -> None:
 
 
 def add_up(xp: Ops, rule: Rule, summands: Iterable[State], dtype: str) -> State:
-    """For each of a rule's slots of the run, the sum of what these parameters have for it."""
+    """Sum these parameters' summands into one number for each of the rule's run slots."""
     sums: State = dict.fromkeys(rule.run_slots(), 0.0)
     for table in summands:
         sums |= {name: sums[name] + xp.astype(xp.sum(x), dtype) for name, x in table.items()}
@@ -94,8 +94,9 @@ def average(xp: Ops, old: Array, param: Array, delta: Array, stored_as: str, sha
 def finish(
     xp: Ops, delta: Array, arrays: State, stored_as: str, codes: narrow.Codes, seed: Array
 ) -> tuple[Array, State]:
-    """Hold pruned weights at zero, and add and renew the Kahan carry, which it gives encoded.
+    """Apply the pruning mask and the Kahan carry to a delta. Return it, and the encoded new carry.
 
+    The mask holds pruned weights at zero, and the carry is what rounding takes from the step.
     `arrays` has the "param" in the working type, and any "mask" and "carry". `stored_as` is the
     type that will round param + delta.
     """

@@ -99,7 +99,7 @@ class Entry:
 
     @cached_property
     def codes(self) -> Codes:
-        """Those of its narrow arrays, by key."""
+        """The code of each of its narrow arrays, by key."""
         return codes_of(self.state)
 
     def slots_of(self, stack: int) -> dict[str, str]:
@@ -108,7 +108,7 @@ class Entry:
 
     @property
     def weight_bytes(self) -> int:
-        """Of the parameter in the working type."""
+        """The size of the parameter in the working type."""
         return (8 if self.dtype == "float64" else 4) * self.parameter.layout.size
 
     @property
@@ -117,7 +117,7 @@ class Entry:
 
 
 class Sharers(NamedTuple):
-    """The entries that share one rule's slots of the run. One of `routes` has their top rate."""
+    """The entries that share one rule's run slots, and the routes among which is their top rate."""
 
     indices: list[int]
     routes: list[Route]

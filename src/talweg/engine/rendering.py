@@ -1,4 +1,4 @@
-"""How an explanation reads: its parameters, folded, and its totals by rule."""
+"""Lays out the result of `explain()` as a table of parameters and one of totals by rule."""
 
 from __future__ import annotations
 
@@ -42,7 +42,10 @@ def format_shape(shape: Sequence[int]) -> str:
 
 
 def _tables(explanation: Explanation, fold: bool) -> tuple[Table, Table]:
-    """A precision or a path that follows from the rule is given once, among the totals."""
+    """The table of parameters, and that of the totals by rule.
+
+    A precision or a path that is the same for all of a rule's parameters goes among the totals.
+    """
     rows, fields = explanation.rows, ("precision", "path")
     rules = {row.rule for row in rows}
     varying = [x for x in fields if len({(row.rule, getattr(row, x)) for row in rows}) > len(rules)]
@@ -54,7 +57,10 @@ def _tables(explanation: Explanation, fold: bool) -> tuple[Table, Table]:
 
 
 def _folded(rows: Sequence[Row]) -> list[tuple[str, list[Row]]]:
-    """Rates and sparsities may differ within a line, which then shows their range."""
+    """Gather the rows of repeated layers into one line each.
+
+    Rates and sparsities may differ within a line, which then shows their range.
+    """
     kinds = [
         (replace(row, name="", lr=0.0, base_lr=0.0, sparsity=None), row.sparsity is None)
         for row in rows
@@ -135,7 +141,7 @@ def _is_scheduled(rows: Iterable[Row]) -> bool:
 
 
 def _range(values: Iterable[float | None], spec: str) -> str:
-    """The least and the greatest, or one number if they read alike."""
+    """Write the values' range as "least..greatest", or as one number if both read alike."""
     numbers = sorted(value for value in values if value is not None)
     return "..".join(dict.fromkeys(format(x, spec) for x in numbers[:1] + numbers[-1:]))
 

@@ -18,7 +18,7 @@ from talweg.recipe import AutoRate, Recipe
 from talweg.rules import Rule
 from talweg.schedules import Constant, Product, Schedule
 
-# The names that rules have for the decays of their averages. The first that a rule has count.
+# Rules have different names for the decays of their averages. The first set that fits is used.
 _BETAS = (("betas",), ("beta1", "beta2"), ("beta1", "decay"), ("momentum",), ("beta",), ("beta1",))
 _WITHOUT_A_TERMINAL = (120, 24)
 
@@ -98,7 +98,7 @@ class Explanation:
 
     @property
     def sparsity(self) -> float | None:
-        """Over the parameters that are pruned, if any are."""
+        """The share of zeros in the parameters that are pruned, or None if none are."""
         pruned = [(math.prod(r.shape), r.sparsity) for r in self.rows if r.sparsity is not None]
         total = sum(size for size, _ in pruned)
         return sum(size * sparsity for size, sparsity in pruned) / total if total else None
@@ -118,7 +118,7 @@ class Explanation:
         return iter(self.rows)
 
     def __contains__(self, text: str) -> bool:
-        """Whether it is in the table, folded or not."""
+        """Whether this text is in a parameter's name or in the table, folded or not."""
         if any(text in row.name for row in self.rows):
             return True
         return text in self.table() or text in self.table(fold=False, width=sys.maxsize)

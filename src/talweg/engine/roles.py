@@ -112,7 +112,10 @@ def is_bias_or_scale(name: Name) -> bool:
 
 @functools.lru_cache(maxsize=4096)
 def _role_of_layer(own: str, parent: str, is_layer: bool) -> tuple[Role, str]:
-    """A dense layer or a convolution is an embedding only where it takes in the raw input."""
+    """The role of a layer's weight, and the reason for it, from the layer's and its parent's names.
+
+    A dense layer or a convolution is an embedding only where it takes in the raw input.
+    """
     if _ROUTER.search(own) or (parent == "router" and own in ("layer", "linear", "proj", "gate")):
         return "head", ROUTER
     if (_HEAD.fullmatch(own) and not parent.endswith(ATTENTION)) or _DETECTION.search(own):

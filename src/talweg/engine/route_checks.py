@@ -58,7 +58,10 @@ def _check_table(recipe: Recipe, pattern: str, routed: Routed, rules: dict[Route
 
 
 def _check_splits(recipe: Recipe, routed: Routed, rules: dict[Route, Rule]) -> None:
-    """An element-wise rule treats the parts as separate matrices without being told."""
+    """Raise if a table splits a matrix whose rule has a view that cannot keep the parts apart.
+
+    An element-wise rule needs no check, since it gives the same result with or without a split.
+    """
     for parameter, found in routed:
         layout = split(recipe, parameter).layout
         asked = layout.parts and layout is not parameter.layout
@@ -70,7 +73,7 @@ def _check_splits(recipe: Recipe, routed: Routed, rules: dict[Route, Rule]) -> N
 
 
 def _warn_of_guesses(recipe: Recipe, routed: Routed, rules: dict[Route, Rule]) -> None:
-    """Only where the guess decides something.
+    """Warn of guessed roles and layouts, but only where the guess changes the training.
 
     A matrix rule treats a matrix and its transpose alike. A split and structured pruning do not.
     """

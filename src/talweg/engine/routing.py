@@ -30,16 +30,16 @@ class Route(NamedTuple):
 
     @property
     def unscaled(self) -> "Route":
-        """Parameters that differ only in their `lr_scale` are updated together."""
+        """This route without its `lr_scale`. Parameters that agree in that are updated together."""
         return self._replace(lr_scale=1.0)
 
     @property
     def plain(self) -> "Route":
-        """Without what the tables and `layer_decay` do."""
+        """This route without its tables and its `lr_scale`."""
         return Route(*self[:3])
 
     def changes(self, recipe: Recipe) -> dict[str, Any]:
-        """What its tables set. A later one wins."""
+        """The settings that its tables give, where a later table wins."""
         return {key: x for pattern in self.tables for key, x in recipe.tables[pattern].items()}
 
     def has_own_rate(self, recipe: Recipe) -> bool:
@@ -47,7 +47,7 @@ class Route(NamedTuple):
         return self.override is not None or "lr" in self.changes(recipe)
 
     def follow(self, recipe: Recipe, main: Rule) -> Rule:
-        """The rule, given the main rule of the parameter's group."""
+        """The rule at the end of this route, given the main rule of the parameter's group."""
         rule = main if self.override is None else recipe.replacements[self.override]
         changes = self.changes(recipe)
         rule = _changed(rule, changes)
@@ -61,7 +61,10 @@ MAIN = Route(group=0, override=None, companion=False)
 
 
 def find_route(recipe: Recipe, parameter: Parameter) -> Route:
-    """A matrix rule takes hidden weights, and also embeddings and heads that an override names."""
+    """The route of one parameter in the first group, without `layer_decay`.
+
+    A matrix rule takes hidden weights, and also embeddings and heads that an override gives it.
+    """
     override = next(filter(parameter.matches, recipe.replacements), None)
     if override is None:
         rule, suits = recipe.rule, parameter.role == "hidden"

@@ -24,7 +24,7 @@ from talweg.recipe.needs import checked_slots
 from talweg.rules.base import Rule, Slot
 
 FORMAT_VERSION = 2
-"""Of saved state, in every framework. The keys, shapes and types below are part of it."""
+"""The version of saved state in every framework. It covers the keys, shapes and types below."""
 
 AVERAGE = "weight_average"
 """The key of a parameter's average over the steps, if the recipe keeps one."""
@@ -97,7 +97,7 @@ class Storage(NamedTuple):
         return cls(dtype, recipe.wide_slots, by_row)
 
     def code_for(self, name: str, slot: Slot) -> Code | None:
-        """For a slot that has a value for each weight."""
+        """The code for a slot that has a value for each weight, or None if it stays wide."""
         if self.dtype == "float32" or name in self.wide or slot.kind == "wide":
             return None
         if isinstance(slot.fill, str):
@@ -183,12 +183,15 @@ def run_state(recipe: Recipe, real: str = "float64") -> Mapping[str, ArraySpec]:
 
 
 def run_key(rule: Rule, slot: str) -> str:
-    """Rules of one name share their run's slots, whatever their groups and settings."""
+    """The key of a run slot. Rules of one name share it, whatever their groups and settings."""
     return f"{rule.name} {slot}"
 
 
 def _other_shaped(rule: Rule, rank: int) -> set[str]:
-    """A square block's statistics have its shape only by chance, which unequal sides bring out."""
+    """The names of a rule's slots that do not have a value for each weight.
+
+    A square block's statistics have the block's shape by chance, so this tries unequal sides.
+    """
     if rank > len(_UNLIKE_SIZES):
         return set()
     probe = _UNLIKE_SIZES[:rank]

@@ -43,13 +43,17 @@ def revised(parameters: Sequence["Parameter"]) -> list["Parameter"]:
 
 
 def _kind(index: int, parameter: "Parameter") -> Hashable:
-    """The same for a parameter's twins in the other experts of a list, and for no other."""
+    """A key that a parameter shares only with its twins in the other experts of the same list."""
     around = _EXPERT_NUMBER.split(parameter.name)
     return (*around, parameter.shape, parameter.role) if around[1:] else index
 
 
 def _by_siblings(parameters: Sequence["Parameter"]) -> Iterator[tuple[int, "Parameter"]]:
-    """Names that are too short to mean anything alone, and convolutions known by their biases."""
+    """Revise the parameters that only their siblings explain.
+
+    These are names too short to mean anything alone, such as a state-space layer's "A", and weights
+    whose axes show in the shape of a bias.
+    """
     bare: dict[Path, dict[str, Parameter]] = defaultdict(dict)
     modules: set[Path] = set()
     for parameter in parameters:
@@ -78,14 +82,17 @@ def _by_siblings(parameters: Sequence["Parameter"]) -> Iterator[tuple[int, "Para
 
 
 def _has_heads(parameter: "Parameter", siblings: dict[str, "Parameter"]) -> bool:
-    """XLNet's attention has weights of (width, heads, size), and biases of (heads, size)."""
+    """Whether this is an attention weight of (width, heads, size), as in XLNet.
+
+    The sign of that is a bias of (heads, size) beside it.
+    """
     biases = (x.shape for name, x in siblings.items() if name.endswith("_bias"))
     in_attention = parameter.place.parent.endswith(ATTENTION)
     return in_attention and len(parameter.shape) == 3 and parameter.shape[1:] in biases
 
 
 def _adapters(parameters: Sequence["Parameter"]) -> Iterator[tuple[int, "Parameter"]]:
-    """An adapter follows its layer, where that is there too."""
+    """Give each low-rank adapter the role of its layer, if that layer is among the parameters."""
     adapters = {i: x for i, x in enumerate(parameters) if x.place.adapter and x.role != "vector"}
     if not adapters:
         return

@@ -10,7 +10,7 @@ _LEAST_ROOM = 40  # beside the first column, however narrow the terminal and lon
 
 
 class Column(NamedTuple):
-    """A table that is too wide breaks first before a column that `opens` a new subject."""
+    """One column. A table that is too wide breaks first before one that `opens` a new subject."""
 
     title: str
     cells: Sequence[str]
@@ -19,11 +19,11 @@ class Column(NamedTuple):
 
 
 Table: TypeAlias = Sequence[Column]
-"""Its first column names the lines. Any other that has only empty cells is left out."""
+"""The first column names the lines. Any other that has only empty cells is left out."""
 
 
 def as_text(table: Table, width: int = sys.maxsize) -> str:
-    """The columns that do not fit in `width` go on below, beside the first one again."""
+    """Lay out a table. Columns beyond `width` go on below, beside the first one again."""
     first, *others = _shown(table)
     names = _padded(first)
     panels = _panels(others, max(width - len(names[0]), _LEAST_ROOM))

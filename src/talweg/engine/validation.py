@@ -43,11 +43,12 @@ def differences(
     optional: Collection[str] = (),
     specs: Mapping[str, ArraySpec] | None = None,
 ) -> Iterator[str]:
-    """Why these arrays, saved for a parameter that was so `described`, are not this entry's state.
+    """Yield each reason why these saved arrays cannot be this entry's state.
 
-    The clauses follow the parameter's name, and the most telling comes first. The arrays need only
-    a `shape`, and the `optional` keys may be absent. `specs` stands in for `entry.state` where a
-    driver keeps the arrays in other shapes. State of another `state_dtype` is no difference.
+    `described` is what `describe` gave when they were saved. Each reason is a clause to follow the
+    parameter's name, and the most telling comes first. The arrays need only a `shape`, and the
+    `optional` keys may be absent. `specs` stands in for `entry.state` where a driver keeps the
+    arrays in other shapes. State of another `state_dtype` is no difference.
     """
     was, now, specs = described or {}, describe(entry), entry.state if specs is None else specs
     for key in ("shape", "rule", "order of axes", "blocks"):

@@ -11,13 +11,13 @@ from talweg.recipe import Recipe
 from talweg.rules.base import State
 
 KEY = "weight_scale"
-"""Among the slots of the run. It is 0 until the first step measures it."""
+"""The key of σ among the slots of the run. Its value is 0 until the first step measures it."""
 
 _NEXT_TO_ZERO = 0.01  # of a matrix's usual size
 
 
 def measure(xp: Ops, parameters: Sequence[Parameter], values: Sequence[Array], real: str) -> Array:
-    """Of whole parameters, in the type `real`."""
+    """Measure σ from whole, unsharded parameters, and return it in the type `real`."""
     squares = [xp.astype(x, real) for x in hidden_squares(xp, parameters, values)]
     return xp.astype(from_squares(xp, parameters, squares), real)
 
@@ -63,5 +63,5 @@ def _usual(parameters: Sequence[Parameter]) -> float:
 
 
 def _usual_squares(layout: Layout) -> float:
-    """Of a matrix as torch's Linear would start it, with an rms of 1/√(3·inputs)."""
+    """The sum of squares that torch's Linear would start this matrix with: rms = 1/√(3·inputs)."""
     return layout.size / (3 * max(layout.dims[-1], 1))

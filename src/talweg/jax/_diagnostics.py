@@ -34,7 +34,7 @@ def measure(
 
 
 def announced(figures: Figures, counters: Counters, before: Counters) -> Counters:
-    """The counters, after a warning if this step is the first of a streak to be skipped."""
+    """Warn if this step begins a streak of skipped ones. The counters returned must be used."""
     names = list(figures)  # JAX would sort them
 
     def warn(counters: Counters, rows: Sequence[Array]) -> None:

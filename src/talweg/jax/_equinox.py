@@ -53,7 +53,10 @@ def fields(node: Any) -> dict[str, Field]:
 
 
 def absent_shape(node: Any, field: Field) -> Shape:
-    """For an array that was filtered out. Only a dense layer's sizes bear on finding the head."""
+    """A stand-in shape for an array that was filtered out of its layer.
+
+    It is the true one only for a dense layer, whose sizes are needed to find the head.
+    """
     if field.kind == "Linear" and field.role is None:
         return tuple(1 if x == "scalar" else x for x in (node.out_features, node.in_features))
     return (2,) * len(field.axes or "")

@@ -101,7 +101,7 @@ def check(saved: Saved, target: Target, layouts: Mapping[str, str] | None) -> No
 
 
 def _released(target: Target) -> dict[str, Parameter]:
-    """The parameters of rank 2 or more, as that release described them without `layouts`."""
+    """The parameters of rank 2 or more, with the roles and layouts that format 1 gave them."""
     masked = {x: Parameter((x,), Layout((2, 2), "io"), "float32", "hidden") for x in target.others}
     every = masked | dict(target.unaided)
     whole = [format1_roles.by_name(every[name], channels_last=True) for name in in_order(every)]
@@ -114,7 +114,10 @@ def _released(target: Target) -> dict[str, Parameter]:
 
 
 def _taken_by(name: str, saved: Saved, now: Routing) -> tuple[bool, bool]:
-    """A parameter that has slots, and had none under its own name, was in a bucket."""
+    """Whether a matrix rule took this parameter in the saved run, and whether it was pruned.
+
+    One that has slots now, and had none under its own name, was in a matrix rule's bucket.
+    """
     has_slots = bool(now.treatment.rule)
     return has_slots and bool(saved.buckets) and name not in saved.singles, name in saved.pruned
 
@@ -139,7 +142,7 @@ def _has_layout(name: str, taken: tuple[bool, bool], saved: Saved, target: Targe
 
 
 def _view_differs(name: str, saved: Saved, target: Target) -> bool:
-    """For a rule such as Adafactor, which has a view and no buckets."""
+    """Whether the saved view has another shape, under a rule without buckets like Adafactor."""
     block, view = saved.singles.get(name), target.routings[name].treatment.view
     return bool(block and view and block != view.stacks[0][1:])
 

@@ -1,4 +1,4 @@
-"""Visits the host from a compiled step, to warn."""
+"""Calls back to the host from a compiled step, to give a warning."""
 
 from collections.abc import Callable
 from typing import Any
@@ -11,10 +11,11 @@ from talweg.ops.jax import xp
 
 
 def visit(condition: Array, warn: Callable[..., None], counters: Counters, *more: Any) -> Counters:
-    """The counters, after the first replica has called `warn(counters, *more)` if it is to.
+    """If `condition` holds, have the first replica call `warn(counters, *more)` on the host.
 
-    `jax.debug.callback` is an effect, and would put every step on jit's slow dispatch path. A pure
-    callback is none, and is kept by having the count pass through it.
+    `jax.debug.callback` is an effect, and would put every step on jit's slow dispatch path, so this
+    uses a pure callback. The compiler drops one whose result is unused, so a counter passes through
+    it, and the caller must go on with the counters that are returned.
     """
 
     def on_host(replica: Array, counters: Counters, *more: Any) -> Array:

@@ -28,9 +28,10 @@ def mesh_of(tree: PyTree) -> AbstractMesh | None:
 
 
 def allocate(spec: ArraySpec, param: Array) -> Array:
-    """State with a value for each weight lies as they do, and so do its scales where they can.
+    """Make one array of a parameter's state, on the parameter's devices.
 
-    The rest is cut over the same devices.
+    An array with a value for each weight is sharded as the weights are, and so are its scales where
+    they can be. Any other is cut over the same devices along whichever axes they divide.
     """
     if spec.axes == "param":
         return _like(param, spec)
@@ -48,7 +49,7 @@ def replicate(spec: ArraySpec, params: Sequence[Array]) -> Array:
 
 
 def in_place(function: Callable[..., PyTree], like: PyTree, *args: Any) -> PyTree:
-    """`function(*args)`, sharded as `like`. In between, the compiler moves what it needs to."""
+    """Call `function(*args)`, and shard its result as `like`. The compiler places all else."""
     mesh = mesh_of(args)
     if mesh is None:
         return function(*args)
@@ -85,7 +86,7 @@ def rows(x: Array, start: Array, count: int) -> Array:
 
 
 def divide(refresh: Refresh) -> Refresh:
-    """Each device of the mesh refreshes a run of the blocks."""
+    """Wrap a refresh so that each device of the mesh does a share of the blocks."""
 
     def divided(state: State) -> tuple[State, Array]:
         blocks, mesh = len(next(iter(state.values()))), mesh_of(state)
@@ -101,7 +102,10 @@ def divide(refresh: Refresh) -> Refresh:
 
 
 def _automatic(function: Callable[..., Any], mesh: AbstractMesh, specs: Any, *args: Any) -> Any:
-    """Explicit axes would have every reshape and product spell out its sharding."""
+    """Call a function with the mesh's explicit axes made automatic, and its result as `specs`.
+
+    Under explicit axes, every reshape and product would have to spell out its sharding.
+    """
     with jax.sharding.use_abstract_mesh(mesh):
         return jax.sharding.auto_axes(function, axes=mesh.explicit_axes, out_sharding=specs)(*args)
 

@@ -28,9 +28,10 @@ def in_order(names: Iterable[str]) -> list[str]:
 
 
 def place(name: str) -> tuple[Any, ...]:
-    """Dicts forget their order, so guess it: nested blocks first, and "layer2" before "layer10".
+    """A key that sorts names as their layers probably come, since JAX's dicts keep no order.
 
-    The counts are saved in this order, so it is part of the format.
+    Nested blocks come first, and "layer2" before "layer10". The counts are saved in this order, so
+    it is part of the format.
     """
     path = name.split("/")
     layer = path[-2] if len(path) > 1 else name

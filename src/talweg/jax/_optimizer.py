@@ -21,11 +21,11 @@ from talweg.rules import Rule
 from talweg.schedules.base import Rate, Schedule, evaluate
 
 AVERAGED = "talweg_averaged"
-"""The extra argument by which the train step tells an optimiser in a chain what it has done."""
+"""The keyword by which the train step tells a chained optimiser that the gradients are averaged."""
 
 
 class Optimizer(optax.GradientTransformationExtraArgs):
-    """A transformation that shows its settings to the train step."""
+    """An optax transformation that also has its `settings`, for the train step to read."""
 
     settings: Settings
 

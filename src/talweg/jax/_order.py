@@ -12,7 +12,7 @@ from talweg.jax._names import place
 
 
 def guessed_place(name: str) -> tuple[Any, ...]:
-    """By the name alone, with a decoder after its encoder."""
+    """A key that sorts names as `place` does, but with a decoder after its encoder."""
     return place(re.sub(r"([Dd])ecoder", lambda x: "e~" if x[1] == "d" else "E~", name))
 
 
@@ -29,7 +29,10 @@ def with_vectors_beside_their_layers(parameters: Sequence[Parameter]) -> list[Pa
 
 
 def warn_of_unclear_order(parameters: Sequence[Parameter]) -> None:
-    """Flax numbers each class of layer by itself, which does not say how the classes alternate."""
+    """Warn if the order of the layers, which `layer_decay` needs, can only be guessed.
+
+    Flax numbers each class of layer by itself, which does not say how the classes alternate.
+    """
     layers, vectors = _families(parameters)
     lengths = {len(blocks) - spare for blocks in layers for spare in (0, 1)}
     unclear = layers + [blocks for blocks in vectors if len(blocks) not in lengths]

@@ -54,7 +54,7 @@ def parameters_of(tree: Any, hints: Hints | None = None) -> list[Parameter]:
 
 
 def in_order_of_layers(tree: Any, parameters: list[Parameter]) -> list[Parameter]:
-    """What `parameters_of` gave, for `layer_decay`, to which the place of each vector matters."""
+    """Reorder what `parameters_of` gave for `layer_decay`, so that vectors follow their layers."""
     if _is_ordered(_walk(tree, (), "")):
         return parameters
     warn_of_unclear_order(parameters)
@@ -129,7 +129,7 @@ def _describe(leaf: _Leaf) -> Parameter:
 
 
 def _describe_single(leaf: _Leaf) -> Parameter:
-    """As the array of one layer, without its batch."""
+    """Describe a leaf as the array of a single layer, leaving out the axes of any stack."""
     tensor, field, rank = leaf.tensor, leaf.field, len(leaf.tensor.inner)
 
     def described(**known: Any) -> Parameter:
@@ -148,7 +148,10 @@ def _describe_single(leaf: _Leaf) -> Parameter:
 
 
 def _is_channels_last(leaf: _Leaf) -> bool:
-    """A bare array in an Equinox module lies as Equinox's do, unless its name or bias differs."""
+    """Whether a leaf is stored as (..., in, out), as in Flax.
+
+    One in an Equinox module is (out, in), unless its name or its bias shows otherwise.
+    """
     tensor = leaf.tensor
     if leaf.holder != "equinox" or tensor.path[-1] == "kernel":
         return True

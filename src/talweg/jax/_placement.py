@@ -29,9 +29,10 @@ def sharded_as(x: Array, like: Array) -> Array:
 
 
 def _hinted(x: Array, like: Array) -> Array:
-    """`x`, from a loop of one round that starts at `like`. The compiler then removes the loop.
+    """Nudge the compiler to shard `x` as `like`, where there are no sharding groups.
 
-    `x` takes the sharding of `like`, unless the compiler has already cut it along other axes.
+    `x` comes out of a loop of one round that starts at `like`, and the compiler then removes the
+    loop. It has no effect if the compiler has already cut `x` along other axes.
     """
     start, x = vary((like.astype(x.dtype), x), varying((like, x)))
     return jax.lax.fori_loop(0, 1, lambda *_: x, start)

@@ -23,7 +23,7 @@ def already_reduced(why: str) -> ValueError:
 
 
 def own(tree: PyTree, axis_name: AxisName) -> PyTree:
-    """Each replica's own copy: `shard_map` sums the gradient of what replicas have in common."""
+    """Mark the arrays as each replica's own, or `shard_map` would sum their gradients."""
     return vary(tree, tracked(axis_name))
 
 
@@ -52,7 +52,10 @@ def mean(tree: PyTree, share: Array, axis_name: AxisName) -> PyTree:
 def reduce(
     grads: Sequence[Array], clip: Clip | None, share: Array, axis_name: AxisName
 ) -> tuple[list[Array], Array]:
-    """The average gradient. If each replica clipped its own, also the norm that it had without."""
+    """Average the gradients over the replicas, each clipped first if the clip is `per_replica`.
+
+    It also returns the norm of the unclipped average if it clipped, and otherwise None.
+    """
     plain = mean(list(grads), share, axis_name)
     if clip is None or not clip.per_replica or not jax.tree.leaves(plain):
         return plain, None
@@ -62,7 +65,7 @@ def reduce(
 
 
 def divide(axis_name: AxisName, refresh: Refresh) -> Refresh:
-    """Each replica refreshes a run of the blocks, and gathers the others."""
+    """Wrap a refresh so that each replica does a share of the blocks, and gathers the others."""
 
     def divided(state: State) -> tuple[State, Array]:
         blocks, replicas = len(next(iter(state.values()))), jax.lax.axis_size(axis_name)
@@ -85,5 +88,8 @@ def widen(x: Array) -> Array:
 
 
 def tracked(axis_name: AxisName) -> frozenset[str]:
-    """The axes along which types tell what varies: none under `pmap` or `check_vma=False`."""
+    """The named axes along which JAX's types record whether an array varies between replicas.
+
+    There are none under `pmap` or `check_vma=False`.
+    """
     return frozenset() if axis_name is None else varying(jax.lax.axis_index(axis_name))

@@ -32,7 +32,7 @@ class Routing(NamedTuple):
 
     @classmethod
     def of(cls, recipe: Recipe, entry: Entry) -> Self:
-        """As it would be read from the state, which has no trace of a rule without slots."""
+        """An entry's routing as its state would show it. A rule without slots leaves no trace."""
         treatment = Treatment.parse(str(Treatment.of(recipe, entry)))
         is_recorded = any(entry.slots) or treatment.view or treatment.pruned_as
         return cls(treatment if is_recorded else Treatment(""), entry.pruned)
@@ -43,7 +43,7 @@ class Routing(NamedTuple):
         return self.treatment.is_matrix_rule, self.pruned
 
     def axes(self) -> str | None:
-        """A layout that gives it, if pruning or a matrix rule shows one."""
+        """A layout that leads to this routing, if pruning or a matrix rule reveals one."""
         view = self.treatment.view
         if self.treatment.pruned_as or not (view and self.treatment.is_matrix_rule):
             return self.treatment.pruned_as or None
@@ -69,7 +69,10 @@ def defaults(mirror: Any, shapes: Mapping[str, Shape]) -> dict[str, Parameter]:
 
 
 def advice(choices: Mapping[str, Choice], unaided: Mapping[str, Parameter]) -> str:
-    """The sentence that gives the arguments. It leaves out what talweg would choose anyway."""
+    """A sentence that tells the user which `roles` and `layouts` to pass for these choices.
+
+    It leaves out what talweg would choose anyway.
+    """
     roles, layouts = {}, {}
     for name, (role, axes) in choices.items():
         default = unaided.get(name)
@@ -102,7 +105,7 @@ def is_alike(layout: Layout, axes: str) -> bool:
 
 
 def search(plan: Plan, saved: Mapping[str, Routing]) -> dict[str, Choice] | None:
-    """What gives each parameter its saved routing under this recipe, or None if nothing does."""
+    """Find a role and a layout that give each parameter its saved routing, or else None."""
     recipe, parameters = plan.recipe, [entry.parameter for entry in plan.entries]
     routes = {x: find_routes(recipe, [replace(p, role=x) for p in parameters]) for x in _ROLES}
 
@@ -132,7 +135,11 @@ def search(plan: Plan, saved: Mapping[str, Routing]) -> dict[str, Choice] | None
 def infer(
     saved: Mapping[str, Routing], now: Mapping[str, Routing], unaided: Mapping[str, Parameter]
 ) -> dict[str, Choice] | None:
-    """The same without the recipe, for which a hidden weight is all that is pruned or a matrix."""
+    """Like `search`, for a caller that has no recipe.
+
+    It assumes that the parameters that are pruned, or that a matrix rule takes, are the hidden
+    ones.
+    """
     prunes, in_use = any(x.pruned for x in saved.values()), [*saved.values(), *now.values()]
     if not any(any(x.taken_by) for x in in_use):
         return None

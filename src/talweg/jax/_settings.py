@@ -20,7 +20,11 @@ AxisName: TypeAlias = Hashable | tuple[Hashable, ...] | None
 @jax.tree_util.register_pytree_node_class
 @dataclass(frozen=True)
 class Settings:
-    """Its leaves are the arrays that `optax.inject_hyperparams` has put in the recipe."""
+    """The arguments of `talweg.jax.optimizer`, as a pytree.
+
+    Its leaves are the arrays that `optax.inject_hyperparams` has put in the recipe. The rest is
+    static.
+    """
 
     recipe: Recipe
     hints: Hints
@@ -29,7 +33,10 @@ class Settings:
     diagnostics: bool
 
     def widened(self) -> "Settings":
-        """Injected numbers arrive in the parameters' type, in which 1 − β would be rounded."""
+        """These settings with any injected numbers in the widest float type.
+
+        They arrive in the parameters' type, in which 1 − β would be rounded.
+        """
         return jax.tree.map(xp.real, self)
 
     def tree_flatten(self) -> tuple[list[Array], "Settings"]:

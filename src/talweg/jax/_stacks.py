@@ -202,7 +202,10 @@ def _is_labelled(tensors: Sequence[Tensor], axis: int) -> bool:
 
 
 def _is_ring(tensors: Sequence[Tensor], axis: int) -> bool:
-    """A scanned block gives back the width that it takes, so its inputs' sizes are its outputs'."""
+    """Whether, without this axis, the matrices' input sizes are the same as their output sizes.
+
+    That is so in a scanned block, which gives back the width that it takes.
+    """
     shapes = [_without(x.inner, axis) for x in tensors if len(x.inner) == 3 and not x.is_bias]
     return {inputs for inputs, _ in shapes} == {outputs for _, outputs in shapes}
 

@@ -33,13 +33,16 @@ _RECODING = "To change state_dtype, use talweg.jax.upgrade(state, tx.init(params
 
 
 class State(NamedTuple):
-    """A mirrored tree is shaped like the parameters, with `optax.MaskedNode` for those it omits.
+    """The state of talweg's optax transformation.
+
+    A mirrored tree is shaped like the parameters, with `optax.MaskedNode` for those it omits.
 
     Attributes:
         format: The version, as a key, so that it can be read from a traced state too.
+        counters: The run's step, its skipped steps and failed roots, and its last rate and norm.
         counts: How many updates each parameter has had, in the order of `explain`.
-        slots: By rule and slot, a mirrored tree for each slot that has a value for each weight.
-            The recipe's average is there too, with `OF_THE_RECIPE` in place of a rule.
+        slots: By rule and slot, a mirrored tree for each slot that has a value for each weight. The
+            recipe's average is there too, with `OF_THE_RECIPE` in place of a rule.
         masks: A mirrored tree if the recipe prunes, else None.
         carries: A mirrored tree if the recipe has `kahan`, else None.
         statistics: The other slots and any scales: by parameter, its `Treatment`, and then key.
@@ -76,7 +79,7 @@ class Held:
 
     @property
     def shape(self) -> Shape | None:
-        """The parameter's, if anything that is held shows it."""
+        """The parameter's shape, or None if nothing in its state shows it."""
         if self.treatment and self.treatment.view:
             return self.treatment.view.shape
         keys = (self.mirrored | {*OWN_ARRAYS}) & self.arrays.keys()
@@ -199,7 +202,7 @@ def specs_of(entry: Entry) -> Mapping[str, ArraySpec]:
 
 
 def _restoring(plan: Plan, state: State, saved: Mapping[str, Held]) -> str | None:
-    """What to pass so that the state fits, if it is only routed otherwise."""
+    """Advice on the `roles` and `layouts` that would make this state fit, if there are any."""
     recipe, shapes = plan.recipe, {entry.name: entry.parameter.shape for entry in plan.entries}
     routings = {name: x.routing for name, x in saved.items()}
     if (
@@ -240,7 +243,10 @@ def _checked(recipe: Recipe, entry: Entry, found: Held) -> dict[str, Array]:
 
 
 def _probes(recipe: Recipe) -> Iterator[Entry]:
-    """A small matrix under each rule, and a vector under each that takes one."""
+    """Made-up entries that show what state the recipe's rules keep, without a model.
+
+    There is a small matrix under each rule, and a vector under each that takes one.
+    """
     for route, rule in all_rules(recipe).items():
         shapes: list[Shape] = [(2, 3)] if rule.companion() else [(2, 3), (2,)]
         for shape in shapes:

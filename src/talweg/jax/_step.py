@@ -52,7 +52,7 @@ def init(settings: Settings, params: PyTree) -> State:
 def update(
     settings: Settings, grads: PyTree, state: State, params: PyTree, averaged: bool
 ) -> tuple[PyTree, State]:
-    """A step on gradients that may be each replica's own, unless known to be `averaged`."""
+    """optax's `update`. It averages the gradients over replicas, unless they are `averaged`."""
     leaves = Leaves(grads if params is None else params)
     plan = plan_for(settings, leaves)
     if params is None:
@@ -68,7 +68,8 @@ def update(
 
 
 def plan_for(settings: Settings, leaves: Leaves) -> Plan:
-    with warnings.catch_warnings(action="ignore"):  # init has given them
+    # `init` has already given the plan's warnings.
+    with warnings.catch_warnings(action="ignore"):
         return leaves.plan(settings.widened().recipe, settings.hints)
 
 

@@ -43,7 +43,7 @@ class Treatment(NamedTuple):
 
     @property
     def is_matrix_rule(self) -> bool:
-        """Saved state has only the name. A wrapper's, as in "outer(inner)", goes by the last."""
+        """Whether the rule of this name is for matrices. "outer(inner)" goes by the inner one."""
         innermost = self.rule.rstrip(")").rpartition("(")[2]
         return Rule._members.get(innermost, Rule).companion is not Rule.companion
 

@@ -53,7 +53,10 @@ class Leaves:
         return self._structure.unflatten(placed[i] for i in range(len(placed)))
 
     def plan(self, recipe: Recipe, hints: Hints) -> Plan:
-        """Routed in the model's order, which `layer_decay` follows, and listed as `names` are."""
+        """The plan for these leaves, with its entries in the order of `names`.
+
+        They are routed in the model's own order first, since `layer_decay` follows that.
+        """
         parameters = parameters_of(self._tree, hints)
         if recipe.layer_decay is not None:
             parameters = in_order_of_layers(self._tree, parameters)

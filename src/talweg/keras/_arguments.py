@@ -27,7 +27,7 @@ _IN_THE_RECIPE = {
 
 
 def check_arguments(recipe: Recipe, jit_compile: Jit, options: dict[str, Any]) -> None:
-    """Raise for a bad argument. The options that belong to the recipe may be None, and go."""
+    """Raise for a bad argument. Options that belong to the recipe are dropped if they are None."""
     for key, place in _IN_THE_RECIPE.items():
         if options.pop(key, None) is not None:
             raise ValueError(f"Optimizer: {key} belongs to the recipe: use {place}")

@@ -19,7 +19,10 @@ _REFUSED |= {"save": "save", "save_weights": "save", "load_weights": "load"}
 
 
 def model_of(optimizer: Any) -> keras.Model | None:
-    """The model that was compiled with it. Keras does not tell it, so all are searched."""
+    """The model that was compiled with this optimiser.
+
+    Keras does not tell an optimiser its model, so this searches all the models in memory.
+    """
     for model in (x for x in gc.get_objects() if issubclass(type(x), keras.Model)):
         found = getattr(model, "optimizer", None)
         if getattr(found, "inner_optimizer", found) is optimizer:
@@ -29,7 +32,11 @@ def model_of(optimizer: Any) -> keras.Model | None:
 
 @contextmanager
 def refusing(model: keras.Model | None) -> Iterator[None]:
-    """Keras would empty a file, or run a compiled step, before the optimiser hears of it."""
+    """A context in which the model's own methods to train, save and load raise an error.
+
+    The optimiser's refusal would come too late: by then Keras has emptied the file, or run a
+    compiled step.
+    """
 
     def refuse(action: str, *_: object, **__: object) -> NoReturn:
         raise averages.while_swapped(action)
@@ -47,7 +54,7 @@ def refusing(model: keras.Model | None) -> Iterator[None]:
 
 @contextmanager
 def swapped_in(executor: Executor) -> Iterator[None]:
-    """A copy of the weights waits on the host."""
+    """A context in which the variables hold their averages. The weights wait on the host."""
     executor.check_whole()
     xp, before = executor.xp, _progress(executor)
     counts = keras.ops.convert_to_numpy(executor.value(executor.state.counts)).tolist()

@@ -26,10 +26,12 @@ Jit: TypeAlias = bool | Literal["auto"]
 
 @dataclass(eq=False)
 class Executor:
-    """`state` holds Keras variables. `rate` is the learning rate, which began as `first_rate`.
+    """Runs the steps of a plan on Keras variables. Each backend has a subclass.
 
-    With diagnostics, `figures` is a variable with two tables of them, each with a row for an entry:
-    that of the last step, and that of the step that began the last streak of skipped ones.
+    `state` holds Keras variables too. `rate` is the learning rate, which began as `first_rate`.
+
+    With diagnostics, `figures` is a variable with two tables, each with a row for every entry. One
+    is for the last step, and one for the step that began the last streak of skipped ones.
     """
 
     plan: Plan
@@ -50,7 +52,10 @@ class Executor:
         raise NotImplementedError
 
     def apply_accumulated(self, grads: Grads, clipped_norm: Array, unsure: Collection[int]) -> None:
-        """The same for accumulated gradients, where an `unsure` one counts only if it is not 0."""
+        """Take a step on accumulated gradients.
+
+        Those in `unsure` may never have been given, so each counts as absent if it is all zeros.
+        """
         found = {i: x for i, x in grads.items() if i not in unsure or not self.xp.all(x == 0)}
         self.apply(found, clipped_norm)
 
@@ -71,7 +76,7 @@ class Executor:
         return variable.value
 
     def scale(self) -> Array:
-        """What has been done to the learning rate, as a factor."""
+        """The learning rate as a factor on its first value. A callback may have changed it."""
         rate = self.value(self.rate)
         return self.xp.where(rate == self.first_rate, 1.0, rate / self.first_rate)
 
@@ -90,9 +95,9 @@ class Executor:
         return diagnostics.read(dict(zip(names, np.asarray(table).tolist(), strict=True)))
 
     def warn(self, counters: Counters, before: Counters | None, figures: Array) -> None:
-        """Warn of the streaks that have become long since `before`, or since the last look.
+        """Warn of the streaks that have become long since `before`, or else since the last call.
 
-        Every replica reports the same step, and only the first is heard.
+        Every replica reports the same step, and only the first report counts.
         """
         counters, seen = Counters(*map(float, counters)), self._seen
         self._seen = counters
@@ -113,7 +118,7 @@ class PureExecutor(Executor):
         self.run(grads, clipped_norm, {i: self.xp.all(grads[i] == 0) for i in unsure})
 
     def run(self, grads: Grads, clipped_norm: Array, absent: Flags) -> None:
-        """Take a step. A trace cannot leave out the gradients that turn out to be `absent`."""
+        """Take a step. `absent` flags the gradients that turn out not to count, once it runs."""
         raise NotImplementedError
 
     def step(
@@ -126,7 +131,10 @@ class PureExecutor(Executor):
         clipped_norm: Array,
         absent: Flags,
     ) -> tuple[list[Array], OptimizerState]:
-        """The engine's step, taken back for the absent, apart from what pruning does to them."""
+        """Run the engine's step, and undo it for the entries that are flagged as `absent`.
+
+        A trace cannot leave those out beforehand. They are still pruned and averaged.
+        """
         xp, options = self.xp, {"scale": scale, "clipped_norm": clipped_norm}
         deltas, new = functional.step(xp, plan, self.aligned(grads), params, old, **options)
         for index, flag in absent.items():
@@ -151,7 +159,7 @@ class PureExecutor(Executor):
     def measure(
         self, grads: Grads, deltas: list[Array], weights: list[Array], old: Array, begins: Array
     ) -> Array:
-        """The figures after a step, which `begins` a streak of skipped ones or not."""
+        """The two tables of `figures` after a step. The second changes if it `begins` a streak."""
         xp, rows = self.xp, zip(self.aligned(grads), deltas, weights, strict=True)
         table = xp.concat([diagnostics.measure(xp, *row) for row in rows])
         table = xp.reshape(table, (1, *old.shape[1:]))

@@ -15,7 +15,7 @@ Node = Any
 
 
 class _Source(NamedTuple):
-    """Which result of which call, and whether a norm lies between it and the output."""
+    """One result of one call in the graph, and whether a norm lies between it and the output."""
 
     node: Node
     result: int
@@ -29,7 +29,10 @@ def has_graph(layer: keras.Layer) -> bool:
 
 @dataclass(frozen=True)
 class HeadFinder:
-    """`matrices` holds the `id` of each weight that is no vector, and what is known of it."""
+    """Finds the kernels that give a model's outputs.
+
+    `matrices` holds the `id` of each weight that is no vector, and what is known of it.
+    """
 
     matrices: Mapping[int, Known | None]
 
@@ -68,7 +71,7 @@ class HeadFinder:
         return found
 
     def _is_head(self, layer: keras.Layer, normed: bool, earlier: set[Node]) -> bool:
-        """Whether the layer's last matrix is one."""
+        """Whether the last matrix of this layer, which feeds an output, is a head."""
         *others, last = self._matrices_of(layer)
         is_block = bool(others) and len(all_layers(layer)) > 1
         if is_block and any(type(node.operation) is type(layer) for node in earlier):

@@ -57,7 +57,7 @@ def learnable(model: keras.Layer) -> set[int]:
 
 
 def known_weights(model: keras.Layer) -> dict[int, Known]:
-    """By the `id` of each weight that one of Keras' layers, or a subclass, has made."""
+    """What is known of each weight that one of Keras' layers or a subclass made, by its `id`."""
     found: dict[int, Known] = {}
     for layer in all_layers(model):  # so a sublayer has the last word on its own weights
         for weight, known in _of_layer(layer):
@@ -118,7 +118,10 @@ def _of_weight(layer: keras.Layer, name: str, rank: int) -> Known | None:
 
 
 def _of_factor(layer: keras.Layer, name: str, kernel: Variable) -> Known | None:
-    """LoRA cuts a kernel at its last axis: factor "a" has all the others, and "b" has that one."""
+    """What is known of a LoRA factor, from the kernel that it adapts.
+
+    LoRA cuts a kernel at its last axis: factor "a" has all the others, and "b" has that one.
+    """
     whole = _of_weight(layer, "kernel", len(kernel.shape))
     if whole is None or whole.axes is None:
         return whole
@@ -127,7 +130,11 @@ def _of_factor(layer: keras.Layer, name: str, kernel: Variable) -> Known | None:
 
 
 def _einsum_axes(equation: str) -> str:
-    """An axis of the kernel is summed over, or new in the result, or shared by both sides."""
+    """The layout of an `EinsumDense` kernel, from its equation.
+
+    An axis that is summed over is an input, one that is new in the result is an output, and one
+    that both sides have is a batch.
+    """
     operands, _, result = equation.replace(" ", "").partition("->")
     given, _, kernel = operands.partition(",")
     return "".join("i" if x not in result else "b" if x in given else "o" for x in kernel)

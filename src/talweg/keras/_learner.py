@@ -1,4 +1,4 @@
-"""The train step, less what each backend adds: how to differentiate, compile and replicate."""
+"""The part of the train step that all backends share. Each adds its gradients and compilation."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -28,7 +28,11 @@ class Measured(NamedTuple):
 
 @dataclass(eq=False)
 class Learner:
-    """`optimizer` is the one to call: `inner` itself, or a LossScaleOptimizer around it."""
+    """The function that `train_step` returns. Each backend has a subclass.
+
+    `inner` is talweg's optimiser. `optimizer` is the one to call, which is either `inner` itself or
+    a LossScaleOptimizer around it.
+    """
 
     loss_fn: Callable[[Any, Batch], Array]
     model: Any
@@ -46,7 +50,7 @@ class Learner:
         raise NotImplementedError
 
     def after(self, earlier: Measured, batch: Batch) -> Batch:
-        """The batch, once `earlier` exists: two micro-batches must not be in memory at once."""
+        """Make the batch depend on `earlier`, so that two micro-batches never run at once."""
         return batch
 
     def all_sum(self, sums: Measured) -> Measured:
@@ -56,7 +60,7 @@ class Learner:
         return a + b
 
     def times(self, x: Array, factor: Array) -> Array:
-        """In float32 or wider. A mean over no examples is NaN, so a factor of 0 gives 0."""
+        """x·factor in float32 or wider. A factor of 0 gives 0, even for an empty mean's NaN."""
         x = self.wide(x)
         factor = self.xp.astype(factor, self.xp.dtype(x))
         return self.xp.where(factor == 0, 0.0, x * factor)
@@ -108,7 +112,7 @@ class Learner:
         return self.inner._taking_reduced(norm if self.per_replica else None)
 
     def _accumulate(self, batch: Batch, scale: Array) -> Measured:
-        """Sums over the examples, micro-batch by micro-batch."""
+        """Sum the loss and the gradients over the examples, one micro-batch after another."""
         total = None
         for part in _micro_batches(batch, self.micro_batches):
             loss, found = self.differentiate(self.after(total, part) if total else part, scale)

@@ -22,7 +22,7 @@ from talweg.recipe import Recipe
 
 
 class Unmatched(ValueError):
-    """The state is of this recipe, but for other variables."""
+    """Raised where saved state fits the recipe, but is for other variables than these."""
 
 
 def check_recipe(saved: Saved, recipe: Recipe) -> None:

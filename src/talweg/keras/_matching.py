@@ -35,7 +35,10 @@ def match(
 def _in_order(
     records: Sequence[Record], parameters: Sequence[Parameter], same: Callable[[int, Record], bool]
 ) -> list[int | None]:
-    """Freezing takes parameters out of a model's list, and leaves the others in their order."""
+    """Match each parameter with the next record that is the `same` and has its shape.
+
+    Order can be relied on: freezing takes parameters out of a model's list, but never moves them.
+    """
     places: list[int | None] = []
     start = 0
     for index, parameter in enumerate(parameters):
@@ -49,7 +52,7 @@ def _in_order(
 def _in_the_same_places(
     records: Sequence[Record], parameters: Sequence[Parameter], with_weights: bool
 ) -> bool:
-    """Whether to go by position, as Keras does: only where nothing better speaks against it."""
+    """Whether to match by position, as Keras does, because no value or name speaks against it."""
     if len(records) != len(parameters):
         return False
     pairs = list(zip(records, parameters, strict=True))
@@ -62,7 +65,7 @@ def _in_the_same_places(
 
 
 def _spellings(name: str) -> set[str]:
-    """With and without the name of the model, which Keras numbers, and sometimes leaves out."""
+    """A name with and without the model's own, which Keras numbers and sometimes leaves out."""
     return {name, name.partition("/")[2]} if name.count("/") > 1 else {name}
 
 

@@ -16,7 +16,10 @@ _ROUTER = re.compile("rout|gate|gating", re.IGNORECASE)
 
 
 def describe_model(model: keras.Layer) -> list[tuple[Variable, Parameter]]:
-    """Frozen and quantised weights are among them, so that the others keep their roles."""
+    """Each of a model's weights with its description.
+
+    Frozen and quantised weights are included, so that the others keep their roles.
+    """
     known, learnable = _layers.known_weights(model), _layers.learnable(model)
     weights = [x for x in model.weights if is_trained(x) and (id(x) in known or id(x) in learnable)]
     found = {
@@ -33,7 +36,10 @@ def describe_model(model: keras.Layer) -> list[tuple[Variable, Parameter]]:
 
 
 def _by_class(weight: Variable, known: Known) -> Parameter:
-    """A name can make a projection a head or a router, and an embedding only of patches."""
+    """Describe a weight whose layer's class is known.
+
+    If that is a projection, its name may still make it a head, a router or a patch embedding.
+    """
     parameter = replace(_names.described(weight, None, known.axes), doubt=None)
     of_patches = known.convolves or _PATCHES.search(parameter.name)
     is_named = of_patches if parameter.role == "embedding" else parameter.role != "hidden"
@@ -46,7 +52,7 @@ def _by_class(weight: Variable, known: Known) -> Parameter:
 def _in_their_places(
     model: keras.Layer, parameters: dict[int, Parameter], known: dict[int, Known]
 ) -> dict[int, Parameter]:
-    """With what the graph says of the heads, and the engine of all that is still open."""
+    """Revise the roles from each weight's place: heads by the graph, the rest by the engine."""
     projections = {key for key, x in known.items() if x.role is None}
     matrices = (key for key, x in parameters.items() if x.role != "vector" or key in projections)
     heads = list(map(id, HeadFinder({key: known.get(key) for key in matrices}).heads(model)))

@@ -28,14 +28,14 @@ _WIDEST_WINDOW = 32
 
 
 def by_name(variables: Sequence[Variable]) -> list[Parameter]:
-    """Each variable by itself: none is yet the head for being the last."""
+    """Describe each variable by its own name and shape. No head is found by its place yet."""
     shapes = {path(variable): tuple(variable.shape) for variable in variables}
     guesses = (described(x, *_named(_whole(path(x)), len(x.shape))) for x in variables)
     return [_doubted(guess, shapes) for guess in guesses]
 
 
 def described(variable: Variable, role: Role | None, axes: str | None) -> Parameter:
-    """With what is given, and the engine's guess at the rest."""
+    """Describe a variable with this role and these axes. The engine guesses any that is None."""
     name, dtype = path(variable), keras.backend.standardize_dtype(variable.dtype)
     shape = variable.shape
     guess = describe([_whole(name)], shape, dtype, channels_last=True, axes=axes, role=role)
@@ -92,7 +92,11 @@ def _doubted(parameter: Parameter, shapes: Mapping[str, Shape]) -> Parameter:
 
 
 def _is_convolution(name: str, shape: Shape, bias: Shape | None) -> bool:
-    """Three axes may as well be a batch of matrices, whose number is seldom odd."""
+    """Whether a tensor of three or more axes is a convolution's kernel.
+
+    Three axes may as well be a batch of matrices. Without a telling name or a bias, an odd first
+    size is taken for a window, since the number of matrices is seldom odd.
+    """
     if _CONVOLUTION.search(name):
         return True
     if not _KERNEL.search(name) or _NO_CONVOLUTION.search(name):

@@ -18,7 +18,7 @@ def path(variable: Variable) -> str:
 
 
 def check_shape(variable: Variable, given: Any, what: str) -> None:
-    """`given` may be one of TensorFlow's partly unknown shapes."""
+    """Raise unless `given`, which in TensorFlow may be partly unknown, is the variable's shape."""
     shape = tuple(variable.shape)
     if not getattr(given, "is_compatible_with", lambda shape: tuple(given) == shape)(shape):
         raise ValueError(f"{path(variable)} has shape {shape}, but its {what} has {tuple(given)}")

@@ -15,23 +15,27 @@ from talweg.recipe import Recipe
 
 @dataclass(frozen=True)
 class NewRun:
-    """The `parameters` as a new run has them, against which those of a saved run are held."""
+    """The `parameters` as a new run would route them, to compare with those of a saved run."""
 
     recipe: Recipe
     hints: Hints
     parameters: Sequence[Parameter]
 
     def routed_like(self, saved: Sequence[Parameter]) -> list[Parameter]:
-        """With the roles and layouts of these. Hints come first, and may so contradict them."""
+        """The parameters with the saved roles and layouts, except where the user's hints differ."""
         return list(map(self._like, self.parameters, saved))
 
     def plan(self, parameters: Sequence[Parameter]) -> Plan:
-        """Without the warnings that the optimiser's first plan has given."""
+        """The plan for these parameters, made without repeating the first plan's warnings."""
         with warnings.catch_warnings(action="ignore"):
             return resumed_plan(self.recipe, parameters)
 
     def warn_if_unlike(self, kept: Plan, some_frozen: bool = False) -> None:
-        """It is no news that the last layer to be trained would pass for the head."""
+        """Warn if the saved routing, which was `kept`, trains otherwise than a new run's would.
+
+        If some layers are frozen, the last one that is trained may pass for the head in a new run.
+        That difference is expected, and gives no warning.
+        """
         pairs = list(zip(self.parameters, (entry.parameter for entry in kept.entries), strict=True))
         try:
             affected = differing(self.plan(self.parameters), kept)

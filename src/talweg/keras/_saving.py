@@ -92,7 +92,7 @@ class Saved:
                 )
 
     def counters(self) -> Counters:
-        """They have the same place in both formats."""
+        """The run's counters, which have the same place in both formats."""
         return unflatten([], [], self.arrays[HEAD:]).counters
 
     def described(self, places: Sequence[int] | None = None) -> list[Parameter]:
@@ -149,6 +149,6 @@ def record(entry: Entry, variable: Variable) -> Record:
 
 
 def checksum(variable: Variable) -> int:
-    """Of a weight's values, which tell it from others where the names that Keras gives do not."""
+    """A checksum of a weight's values, which identifies it when Keras has renamed its layer."""
     values = np.ascontiguousarray(keras.ops.convert_to_numpy(variable), "float32")
     return zlib.crc32(values.data)

@@ -1,4 +1,4 @@
-"""How sparse the pruned weights are. Masks would not tell, once other weights were loaded."""
+"""Counts the pruned weights' zeros. The masks would be wrong once other weights were loaded."""
 
 import math
 from collections.abc import Mapping

@@ -24,7 +24,10 @@ HEAD = 2
 
 
 def flatten(plan: Plan, state: OptimizerState) -> list[Any]:
-    """The plan gives the order of the keys, because JAX sorts those of a dict that it returns."""
+    """The state's arrays as a list, in the order of the optimiser's variables.
+
+    The order of the keys comes from the plan, because JAX sorts those of a dict that it returns.
+    """
     tables = zip(plan.entries, state.arrays, strict=True)
     arrays = [table[key] for entry, table in tables for key in entry.state]
     return [state.counts, *state.counters, *map(state.run.get, run_state(plan.recipe)), *arrays]

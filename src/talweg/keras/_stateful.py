@@ -99,7 +99,11 @@ class StatefulOptimizer(keras.optimizers.Optimizer):
         params: list[Variable],
         variables: list[Variable],
     ) -> None:
-        """A misfit only warns: an error would come out of `fit`, long after the load."""
+        """Build the optimiser on state that was loaded earlier.
+
+        If that does not fit, it warns and starts afresh: an error would come out of `fit`, long
+        after the load.
+        """
         saved = pending.saved
         try:
             places = _loading.locate(saved, parameters, params if pending.with_weights else None)
@@ -199,7 +203,8 @@ class StatefulOptimizer(keras.optimizers.Optimizer):
                 self._restore(self._saved_variables()[:HEAD], saved.arrays)
             return
         saved.check_options({key: getattr(self, key) for key in STATEFUL_OPTIONS})
-        with_weights = not isinstance(store, Mapping)  # Keras' own stores are not
+        # Keras' own stores, which come with the weights, are no mappings.
+        with_weights = not isinstance(store, Mapping)
         if self._executor is None:
             _loading.check_recipe(saved, self.recipe)
             self._restore(self._saved_variables(), saved.arrays[:HEAD])
@@ -222,7 +227,10 @@ class StatefulOptimizer(keras.optimizers.Optimizer):
         new_run.warn_if_unlike(plan, len(places) < len(saved.parameters))
 
     def _check_reroutable(self, plan: Plan) -> None:
-        """A compiled step holds on to the plan and the variables that it was traced with."""
+        """Raise if this plan routes otherwise than one that has already taken or traced a step.
+
+        A compiled step holds on to the plan and the variables that it was traced with.
+        """
         changed = differing(self._built().plan, plan)
         if changed and self._applied:
             raise _loading.Unmatched(
@@ -240,7 +248,7 @@ class StatefulOptimizer(keras.optimizers.Optimizer):
             self._allocate(plan, list(executor.params), variables)
 
     def _format1_plan(self) -> Plan:
-        """For the state that came without a manifest, and so does not say how it was routed."""
+        """The plan of a run in format 1, for state that has no manifest to say its routing."""
         new_run = self._new_run
         return new_run.plan(new_run.routed_like(_names.as_in_format1(new_run.parameters)))
 

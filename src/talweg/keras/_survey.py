@@ -19,7 +19,9 @@ from talweg.layout import Layout
 
 
 class Survey:
-    """It holds the model weakly, and out of the sight of Keras, which would track and save it.
+    """Describes the variables to train, from the user's hints, the model and their names.
+
+    It holds the model weakly, and out of the sight of Keras, which would track and save it.
 
     Attributes:
         remembered: What a model has told of its matrices, which stands in for it in a config.
@@ -35,9 +37,10 @@ class Survey:
     def describe(
         self, variables: Sequence[Variable], key: Callable[[Variable], Hashable] = id
     ) -> list[Parameter]:
-        """Each is named by its path. A repeated path becomes "path#2", and still answers to "path".
+        """Describe each variable, named by its path.
 
-        `key` tells whether two variables are the same.
+        A repeated path becomes "path#2", and still answers to "path". `key` tells whether two
+        variables are the same.
         """
         guesses = by_name(variables)
         if self._model is not None:
@@ -66,7 +69,7 @@ class Survey:
         guesses: Sequence[Parameter],
         key: Callable[[Variable], Hashable],
     ) -> list[Parameter]:
-        """A variable that is trained beside the model, such as a temperature, goes by its name."""
+        """Describe the variables as the model does. One outside it keeps the guess by its name."""
         model = None if self._model is None else self._model()
         if model is None:
             raise ValueError(
@@ -84,7 +87,7 @@ class Survey:
 
 
 def unless_hinted(settled: Parameter, hinted: Parameter, hints: Hints) -> Parameter:
-    """`settled`, apart from what the hints say of it, which `hinted` has."""
+    """`settled`, but with the role or the layout of `hinted` where the user's hints give one."""
     relaid = any(settled.matches(pattern) for pattern, _ in hints.layouts)
     recast = any(settled.matches(pattern) for pattern, _ in hints.roles)
     axes = hinted if relaid else settled
@@ -105,7 +108,10 @@ def _record(parameter: Parameter, trained: bool) -> Record:
 
 
 def _from_records(records: Sequence[Record], guesses: Sequence[Parameter]) -> list[Parameter]:
-    """If Keras has numbered the layers anew, the matrices are found by their order."""
+    """Describe the variables from what a config remembers of the model.
+
+    If Keras has numbered the layers anew, the matrices are found by their order.
+    """
     indices = [index for index, guess in enumerate(guesses) if len(guess.shape) > 1]
     matrices = [guesses[index] for index in indices]
 

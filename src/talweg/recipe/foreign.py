@@ -10,7 +10,10 @@ _EXECUTION = ("foreach", "fused", "capturable", "differentiable")
 
 
 def settings(group: Mapping[str, Any], rule: Rule, scheduled: bool) -> dict[str, Any]:
-    """What carries over from a saved group. A recipe that is `scheduled` replaces its scheduler."""
+    """The settings to keep from a group that torch's Adam saved.
+
+    If the recipe is `scheduled`, it replaces torch's scheduler, so the rate is the initial one.
+    """
     if "amsgrad" not in group:
         raise ValueError(
             "the state dict is not talweg's, nor that of torch.optim.Adam or AdamW; its groups "

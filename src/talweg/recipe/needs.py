@@ -41,7 +41,10 @@ _known: dict[Hashable, Needs] = {}
 
 
 def needs_of(rule: Rule) -> Needs:
-    """Raises ValueError, with the rule's name, if it does not keep to the contract of `Rule`."""
+    """What a rule needs of a step, which is found once for each structure of rule.
+
+    It raises a ValueError that names the rule if that does not keep to the contract of `Rule`.
+    """
     try:
         needs = _known.get(key := structure(rule))
     except TypeError:  # its settings are JAX's arrays, and the pure executor has no use for needs

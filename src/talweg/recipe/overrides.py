@@ -17,7 +17,7 @@ from talweg.rules.base import Rule
 Role: TypeAlias = Literal["hidden", "embedding", "head", "vector"]
 
 Table: TypeAlias = Mapping[str, Any]
-"""Arguments of rules, and those of `OWN_KEYS`."""
+"""An override that changes settings. Its keys are arguments of rules, or among `OWN_KEYS`."""
 
 StateDtype: TypeAlias = Literal["float32", "bfloat16", "int8"]
 
@@ -25,7 +25,7 @@ OWN_KEYS = {"lr_scale": NonNegative, "split": Size | tuple[Size, ...], "state_dt
 """The keys of a table that are no argument of a rule, with their annotations."""
 
 BY_ROLE = "role:"
-"""How a pattern begins that stands for the parameters of one role."""
+"""The prefix of a pattern that stands for all parameters of one role, as in "role:vector"."""
 
 
 def checked(main: Rule, overrides: Mapping[str, Any]) -> dict[str, Rule | Table]:
@@ -68,7 +68,10 @@ def _table(given: Table, rules: list[Rule], where: str) -> Table:
 
 
 def _value(key: str, value: Any, rules: list[Rule], where: str) -> Any:
-    """As read by the first rule that accepts it. The others wait until a parameter has them."""
+    """Convert a table's value as the first rule that accepts it would.
+
+    If other rules refuse it, that is an error only once a matching parameter has one of them.
+    """
     if key in OWN_KEYS:
         return convert(value, OWN_KEYS[key], f"{where}: {key}")
     errors = []

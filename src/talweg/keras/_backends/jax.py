@@ -33,14 +33,18 @@ def replicas() -> int:
     distribution = keras.distribution.distribution()
     if distribution is None:
         return 1
-    if hasattr(distribution, "num_model_replicas"):  # Keras 3.12 has not
+    # Keras 3.12 lacks this attribute.
+    if hasattr(distribution, "num_model_replicas"):
         return distribution.num_model_replicas
     mesh = distribution.device_mesh
     return mesh.shape[mesh.axis_names.index(distribution.batch_dim_name)]
 
 
 def building(optimizer: Any, variables: Sequence[Variable]) -> AbstractContextManager[Any]:
-    """This is the last moment to refuse: an error in a step of `fit` loses the model's weights."""
+    """Check what a step would refuse, and return the context in which to make the state.
+
+    The checks cannot wait, since an error in a step of `fit` loses the model's weights.
+    """
     _check_clip(optimizer.recipe)
     if keras.distribution.distribution() is not None:
         for variable in variables:  # without its layout, a variable's state would not be sharded
@@ -53,7 +57,7 @@ def restore(variable: Variable, array: Array) -> None:
 
 
 def all_sum(values: Any) -> Any:
-    """The compiler has already summed the gradients of a sharded batch."""
+    """Return the values as they are: the compiler has already summed over a sharded batch."""
     return values
 
 

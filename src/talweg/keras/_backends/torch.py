@@ -54,7 +54,7 @@ def restore(variable: Variable, array: Array) -> None:
 
 
 def all_sum(values: Any) -> Any:
-    """DistributedDataParallel has already reduced the gradients."""
+    """Return the values as they are: DistributedDataParallel has already reduced them."""
     return values
 
 
@@ -163,7 +163,7 @@ class Executor(_executor.Executor):
 
 
 class _Repointing(dict[str, Any]):
-    """A table of Keras' own tensors. One that is replaced takes over the new one's memory."""
+    """A table that keeps Keras' own tensors. An assignment points one at the new memory."""
 
     def __setitem__(self, key: str, x: Array) -> None:
         kept: Any = self.setdefault(key, x)

@@ -21,7 +21,7 @@ def unique_table(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def syntax_error(text: str, number: int, problem: str) -> ValueError:
-    """A parser's complaint with the line that it is about, or a better one if we see the cause."""
+    """The error for a parser's complaint, with its line and a note on any decimal comma there."""
     line = text.split("\n")[number - 1].strip()[:200]
     if found := re.search(r"""(\w+)["']?\s*[:=]\s*([-+]?\d+(,\d+)+([eE][-+]?\d+)?)""", line):
         problem += f" ({comma_error(found[1], found[2])})"

@@ -37,7 +37,7 @@ def dump(table: dict[str, Any]) -> str:
 
 
 def _without_nulls(value: Any) -> Any:
-    """TOML has no null, and a key left out would read back as its default."""
+    """Write None as "none". TOML has no null, and a key left out would read back as its default."""
     if isinstance(value, dict):
         return {key: _without_nulls(x) for key, x in value.items()}
     if isinstance(value, list):

@@ -16,7 +16,7 @@ _YAML_TAGS = {f"tag:yaml.org,2002:{x}" for x in ("map", "seq", "str", "int", "fl
 
 
 class _ShallowLoader(yaml.BaseLoader):
-    """The scanner takes quadratic time over open brackets, so it stops at the limit."""
+    """A loader that stops at too many open brackets, over which PyYAML takes quadratic time."""
 
     def fetch_flow_collection_start(self, token: Any) -> None:
         if self.flow_level == MAX_DEPTH:

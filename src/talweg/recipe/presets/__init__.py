@@ -6,4 +6,4 @@ from talweg.recipe.presets.base import Preset
 __all__ = ["PRESETS", "Preset"]
 
 PRESETS = {name: x for name, x in Preset._members.items() if x is not auto.Auto}
-"""Those of other libraries, by name. Each has the signature of the optimiser that it reproduces."""
+"""The presets of other libraries' optimisers, by name. Each has its optimiser's signature."""

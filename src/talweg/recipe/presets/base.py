@@ -1,4 +1,4 @@
-"""What a preset is."""
+"""The base class of presets, which build a recipe from another library's arguments."""
 
 import dataclasses
 import re
@@ -42,7 +42,7 @@ class Preset(Config, family="preset"):
 
     @classmethod
     def _member(cls, name: str) -> type[Self]:
-        """Also by the optimiser's import path, such as "torch.optim.AdamW"."""
+        """Find a preset by its name, or by its optimiser's import path: "torch.optim.AdamW"."""
         words = re.findall(r"[a-z\d]+", name.lower())
         path = ".".join(_SYNONYMS.get(word, word) for word in words if word not in _MODULES)
         known = {member.replace("_", "."): member for member in cls._members}
@@ -50,7 +50,7 @@ class Preset(Config, family="preset"):
 
 
 def _differs(value: Any, default: Any) -> bool:
-    """A number that `optax.inject_hyperparams` traces has no value yet, and so cannot differ."""
+    """Whether a value is known to differ from its default, which a traced number never is."""
     if isinstance(default, float):
         try:
             return float(value) != default

@@ -30,10 +30,10 @@ _MASK = "give those parameters a rule without weight decay in the recipe's overr
 
 
 class _OptaxPreset(Preset, abstract=True):
-    """optax's argument for the type of state is about the momentum alone."""
+    """A preset for an optimiser that can keep its momentum, and no other slot, in a narrow type."""
 
     momentum_dtype: ClassVar[str]
-    """The name of that argument."""
+    """The name of optax's argument for that type."""
 
     def parts(self) -> dict[str, Any]:
         if self._momentum_dtype() != "bfloat16":
@@ -47,7 +47,10 @@ class _OptaxPreset(Preset, abstract=True):
             raise self.refusal(self.momentum_dtype, "talweg keeps state in float32 or bfloat16")
 
     def _momentum_dtype(self) -> str | None:
-        """`inject_hyperparams` takes a type for a schedule, and passes on an array of that type."""
+        """The name of the momentum's type, or None if none was given.
+
+        `inject_hyperparams` mistakes a type for a schedule, and passes on an array of that type.
+        """
         dtype = getattr(self, self.momentum_dtype)
         if dtype is None or (isinstance(dtype, str) and dtype.lower() == "bfloat16"):
             return dtype and "bfloat16"  # NumPy knows that name only once JAX is imported

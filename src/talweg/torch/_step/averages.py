@@ -1,4 +1,4 @@
-"""The averages of the weights, where no kernel moves them, and their swap for the weights."""
+"""Moves the weights' averages where no kernel does, and swaps them in for the weights."""
 
 from collections.abc import Container, Iterator, Sequence
 from contextlib import contextmanager
@@ -21,7 +21,10 @@ from talweg.torch._step.state import InPlaceState
 def move_the_rest(
     state: InPlaceState, params: Sequence[Tensor], fused: Container[int], step: StepInputs
 ) -> None:
-    """For the parameters that had no gradient, and those that their owner has updated."""
+    """Move the averages of the parameters that are not among the `fused`.
+
+    Those are the ones that had no gradient, and the ones that a single rank updates for all.
+    """
     ok = step.verdict.ok
     for index, (param, arrays) in enumerate(zip(params, state.arrays, strict=True)):
         if index not in fused:
@@ -38,7 +41,10 @@ def swapped_in(
     params: Sequence[Tensor],
     ownership: Ownership | None,
 ) -> Iterator[None]:
-    """`parts` has this rank's part of each parameter. A copy of them waits on their device."""
+    """A context in which the parameters hold their averages.
+
+    `parts` has this rank's part of each parameter. A copy of the weights waits on their device.
+    """
     with torch.no_grad():
         originals = [part.clone() for part in parts]
     try:

@@ -69,8 +69,10 @@ class Batcher:
     def jobs(
         self, weights: Weights, state: InPlaceState, kinds: object, shared: Container[int]
     ) -> list[Job]:
-        """`kinds` is a new object when other gradients are present, and so is `shared`, the
-        entries whose memory reaches into another's, when they change.
+        """The jobs for the gradients that are present. They are reused for as long as they fit.
+
+        The caller passes a new `kinds` object whenever other gradients are present. It passes a new
+        `shared`, the entries whose memory overlaps another's, whenever those change.
         """
         if not self._stacked_jobs.are_for(kinds, shared):
             self._stacked_jobs = _Sorted(
@@ -81,7 +83,7 @@ class Batcher:
     def flat_jobs(
         self, weights: Weights, state: InPlaceState, kinds: object, shared: Container[int]
     ) -> Sequence[Job]:
-        """Those of the element-wise rules alone."""
+        """Like `jobs`, but only those of the element-wise rules."""
         if not self._flat_jobs.are_for(kinds, shared):
             self._flat_jobs = _Sorted([*self._sort_flat(weights, state, shared)], kinds, shared)
         return self._flat_jobs.jobs
@@ -90,7 +92,10 @@ class Batcher:
         return torch.device(self._entries[index].parameter.device)
 
     def _kind(self, index: int) -> Hashable:
-        """A refresh takes its settings from one rule, so it keeps to one group."""
+        """A key that entries must have in common to share a bucket.
+
+        A refresh takes its settings from one rule, so a preconditioner's bucket keeps to one route.
+        """
         entry = self._entries[index]
         group = entry.preconditioned and entry.route.unscaled
         return self._structures[index], entry.dtype, entry.storage, group
@@ -111,7 +116,7 @@ class Batcher:
     def _sort_stacks(
         self, weights: Weights, state: InPlaceState, shared: Container[int]
     ) -> Iterator[Job]:
-        """Neighbours in a bucket share a job if they have gradients and are alike."""
+        """Cut each bucket into jobs. Neighbours share one if they have gradients and are alike."""
         for bucket in self.buckets:
             for like, run in itertools.groupby(
                 bucket.members, lambda member: self._likeness(member.entry, weights, shared)
@@ -124,7 +129,7 @@ class Batcher:
     def _cut(
         self, bucket: Bucket, run: list[Member], like: Likeness
     ) -> Iterator[tuple[list[Blocks], slice]]:
-        """The members' blocks and their place in the bucket. One too large comes in parts."""
+        """Yield these members' blocks and their place in the bucket, in parts if too large."""
 
         def blocks(member: Member, start: int, stop: int) -> Blocks:
             view = self._entries[member.entry].view
@@ -179,6 +184,6 @@ def _has_odd_slot(entry: Entry) -> bool:
 
 
 def _has_short_rows(entry: Entry, param: torch.Tensor) -> bool:
-    """Whether its strips are not those of one flat tensor, which an element-wise kernel walks."""
+    """Whether its 8-bit strips end with each row, where an element-wise kernel would run on."""
     flat = param.is_contiguous() and not (param.ndim and param.shape[-1] % STRIP)
     return entry.storage.by_row and not entry.view and not flat

@@ -39,17 +39,23 @@ from talweg.torch._step.step_counter import Outcome, StepCounter
 from talweg.torch._step.tensors import TensorList, Weights
 from talweg.torch._step.workspace import Workspace, Writer
 
-_SUBSETS = 128  # how many keep their jobs: those of a few steps that differ
+# How many sets of gradients keep their jobs. That is enough for a few steps that differ.
+_SUBSETS = 128
 
 
 class Executor:
-    """Applies a plan to given tensors, in place. When they change, a new one takes over the state.
+    """Runs the steps of a plan on one set of tensors, which it updates in place.
+
+    If the tensors are replaced or converted, a new executor is built and takes over the state.
 
     `step` takes all the gradients at once. Where nothing in a step depends on all of them, and no
     other rank takes part, it may instead be taken in parts: `begin`, `update` for each, `finish`.
 
     Args:
+        plan: The recipe, and an entry for each parameter.
+        params: The parameters, in the order of the entries.
         tables: Each parameter's state, which is completed here: see `InPlaceState`.
+        compilation: The compiled programs, which pass from one executor to the next.
         collectives: The ranks that train these parameters together, if there are several.
         owners: By name, the ranks that already hold the state of some of them.
         borrowed: The ids of the tensors in `tables` that must be copied, and not written to.
@@ -113,7 +119,7 @@ class Executor:
         """The entries whose memory reaches into another's."""
 
     def still_fits(self) -> bool:
-        """Whether the parameters have their types, shapes and strides, and the state its place."""
+        """Whether no parameter has changed its type, shape or strides, and no state has moved."""
         if self.ownership:
             self._locals[:] = self._local(self.params)
         return self._signatures.match(self._locals) and not self.state.has_moved()
@@ -153,7 +159,7 @@ class Executor:
         return norm
 
     def begin(self, rules: Rules, counter: StepCounter, *, diagnose: bool) -> Progress:
-        """Begin a step in parts. No weight changes yet, so a step may also be left at this."""
+        """Begin a step in parts. No weight changes yet, so the step may still be abandoned."""
         counter.check_whole()
         with _modes.without_autocast(self._device_types):
             nothing = Part(self._weights(TensorList()), [], None, ())
@@ -204,7 +210,7 @@ class Executor:
         return averages.swapped_in(self.plan, self.state, self._locals, self.params, self.ownership)
 
     def held_bytes(self) -> list[int]:
-        """The state of each entry that is in this rank's memory."""
+        """For each entry, how many bytes of its state are in this rank's memory."""
         return [
             sum(shards.local(x, x).nbytes for key, x in own.items() if key != "step")
             for own in self.state.own
@@ -224,7 +230,7 @@ class Executor:
         return found
 
     def _weights(self, grads: TensorList) -> Weights:
-        """The tensors of this step, once the parameters' memory is known to be sound."""
+        """Gather the tensors of this step, and check that no parameter's memory was freed."""
         params = TensorList(self._locals)
         if (memory := (params.addresses(), tensors.storage_sizes(params))) != self._memory:
             for entry, param in zip(self.plan.entries, params, strict=True):
@@ -236,7 +242,7 @@ class Executor:
         return {"grad": grads, "param": params, **self._extras}
 
     def _subset(self, indices: tuple[int, ...]) -> Subset:
-        """The one that these entries had before, unless many others have come since."""
+        """The `Subset` for these entries, which is reused if they came together recently."""
         subset = self._subsets.pop(indices, None)
         if not (subset or self).still_fits():
             raise RuntimeError("the parameters were converted, moved or freed during the step")
@@ -275,7 +281,7 @@ class Executor:
     def _begin(
         self, rules: Rules, counter: StepCounter, diagnose: bool, verdict: Verdict, part: Part
     ) -> Progress:
-        """All that must be read from the weights before the first of them changes."""
+        """Start a step by reading all that depends on the weights, before any of them changes."""
         step = counter.settle().step
         progress = Progress(rules, counter, step, Writer(self.workspace))
         found = Measurements(self.plan.entries, self._locals[0]) if diagnose else None

@@ -21,9 +21,11 @@ from talweg.torch._step.tensors import TensorList
 
 
 class Gradients:
-    """The gradients that are `present`, each laid out like its parameter, or sparse if lazy.
+    """Checks each step's gradients, and lays each out like its parameter, or sparse if lazy.
 
-    `kinds` is the same object from step to step while their presence, types and sparsity are.
+    `present` lists the entries that have one. `kinds` stays the same object from step to step for
+    as long as the gradients' presence, types and sparsity do, so jobs can be reused by its
+    identity.
     """
 
     def __init__(
@@ -70,7 +72,7 @@ class Gradients:
         return total
 
     def _are_whole(self, given: Sequence[Tensor]) -> bool:
-        """Whether each storage still reaches to the end of its gradient, which it may not."""
+        """Whether each gradient's storage is still long enough to hold it, and was not freed."""
         offsets, needed = list(map(Tensor.storage_offset, given)), self._extents
         if any(offsets):
             starts = map(operator.mul, offsets, map(Tensor.element_size, given))
@@ -90,7 +92,8 @@ class Gradients:
             grad = grad.to_dense()
         if not tensors.is_allocated(grad):
             raise ValueError(f"the memory of {entry.name}'s gradient has been freed")
-        grad = grad.resolve_neg()  # a sign that is only noted beside the memory
+        # torch may keep a negation as a flag on the tensor, which a kernel would not see.
+        grad = grad.resolve_neg()
         if not tensors.is_dense(param):
             return grad.contiguous()
         if tensors.same_order(grad, param) and tensors.is_plain(grad) == tensors.is_plain(param):

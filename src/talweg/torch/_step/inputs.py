@@ -50,7 +50,7 @@ class Inputs(NamedTuple):
     sums: Sums | None = None
 
     def form(self) -> tuple[Any, ...]:
-        """Two inputs of one rule with the same form are served by the same program."""
+        """A key for the compiled program: the inputs' flags, and their other values' types."""
         values = (*vars(self.c).values(), *self.verdict, self.measurements)
         form = tuple([x if isinstance(x, _FLAGS) else type(x) for x in values])
         return (*form, self.sums.of_run, len(self.totals)) if self.sums else form
@@ -115,9 +115,9 @@ class StepInputs:
     def of(
         self, indices: Sequence[int], routes: Sequence[Route], device: torch.device
     ) -> Inputs | None:
-        """For these entries, given the route of each or one for all.
+        """The inputs of a job of these entries, given the route of each or one route for all.
 
-        None if they differ, and the rule's `scalars` cannot take arrays.
+        It is None if the entries' numbers differ and the rule's `scalars` cannot take arrays.
         """
         counts = [self.counts[i] for i in (indices[:1] if self._all_equal else indices)]
         same_count = counts.count(counts[0]) == len(counts)
@@ -146,7 +146,7 @@ class StepInputs:
         return self._known[key]
 
     def of_run(self, sharers: Sharers, route: Route) -> tuple[Rule, Scalars]:
-        """For `advance_run`, given the route of the first of its entries."""
+        """The rule and the scalars for `advance_run`, given the route of the first sharer."""
         phases.check_shared(list(map(self._rules, sharers.routes)))
         rate = max(self._rate(self._rules(x)) * self._auto(x) for x in sharers.routes)
         rule, count = self._rules(route), self.counts[sharers.indices[0]]

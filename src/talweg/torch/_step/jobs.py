@@ -32,7 +32,7 @@ from talweg.torch._step.tensors import TensorList, Weights
 from talweg.torch._step.update import compile_update, summands, update, with_known_totals
 
 ON_META = "it is on the meta device"
-"""The obstacle of a parameter without values. Its path depends on the device that it will get."""
+"""Why a parameter without values is not fused. Its path depends on the device that it will get."""
 
 _WRITTEN = ("param", "carry", AVERAGE)
 
@@ -78,7 +78,10 @@ class Task(NamedTuple):
 
 @dataclass
 class Job:
-    """`indices` and `routes` have the entry and the route of each member."""
+    """Parameters, or blocks of them, that one kernel can update together.
+
+    `indices` and `routes` have the entry and the route of each member.
+    """
 
     like: Likeness
     programs: dict[Hashable, Program | str]
@@ -86,9 +89,10 @@ class Job:
     routes: list[Route]
 
     def tasks(self, weights: Weights, step: StepInputs, sums: Sums | None = None) -> Iterator[Task]:
-        """One task, unless the members' numbers differ and only a kernel could take that.
+        """Yield this job's work for one step, which is usually a single task.
 
-        With `sums`, a task adds to those and updates nothing.
+        Only a kernel can take numbers that differ between members, so without one the job is cut
+        into runs of members that agree. With `sums`, a task adds to those and updates nothing.
         """
         inputs = step.of(self.indices, self._routes, self.like.device)
         if inputs and self.codes:
@@ -118,7 +122,7 @@ class Job:
         return dict(self.like.codes)
 
     def _seeds(self, counts: list[int]) -> np.ndarray:
-        """One for each member, less what the kernel adds for the index of its first element."""
+        """Each member's rounding seed, less what the kernel will add for its first index."""
         own = np.array([counts[index] for index in self.indices], np.int64)
         seeds = narrow.seeds(own, np.array(self.indices, np.int64))
         return strips.wrapped(seeds - self._first_indices * strips.BY_INDEX)
@@ -137,7 +141,7 @@ class Job:
 
     @cached_property
     def _distinct(self) -> bool:
-        """A matrix that is split may have several stacks in one job."""
+        """Whether no entry comes twice. A matrix that is split may have several stacks here."""
         return len(set(self.indices)) == len(self.indices)
 
     def _program(self, inputs: Inputs) -> Program | str:
@@ -159,7 +163,10 @@ class Job:
         return partial(collector.add_tiles, self.indices) if collector else None
 
     def _update(self, xp: Ops, inputs: Inputs, arrays: State) -> State:
-        """In eager operations. No new value is an old array, which a write would change."""
+        """Compute the update in eager operations.
+
+        A result that is one of the old arrays is cloned, since writing the others could change it.
+        """
         new = update(xp, inputs, arrays, self.like.work, self.types["param"], self.codes)
         aliases = {id(x) for x in arrays.values()}
         return {key: x.clone() if id(x) in aliases else x for key, x in new.items()}
@@ -259,7 +266,10 @@ class StackedJob(Job):
 
     @cached_property
     def _first_indices(self) -> Any:
-        """A kernel counts through the job's whole stack, and a member may be the end of its own."""
+        """How far a kernel's index of each member's elements is from their index in its own stack.
+
+        A kernel counts through the job's whole stack, and a member may start partway into its own.
+        """
         places = np.cumsum([0, *(member.length for member in self.members[:-1])])
         blocks = places - [member.start for member in self.members]
         return strips.wrapped(blocks * math.prod(self._stack.shape[1:]))
@@ -276,7 +286,11 @@ class StackedJob(Job):
     def _run(
         self, weights: Weights, inputs: Inputs, stage: Callable[..., Staged], failures: list[Tensor]
     ) -> list[Staged]:
-        """The update is staged with the refreshed blocks in place, and then they are put back."""
+        """Stage the update, after a refresh if one is due.
+
+        The update must read the refreshed slots, but nothing may change until the step is written.
+        So they are put in place while it is computed, and the old ones are then put back.
+        """
         if not _refreshes(inputs):
             return [stage(weights, inputs)]
         new, old = [], []
@@ -323,7 +337,7 @@ class StackedJob(Job):
             new["carry"] = new["carry"].to(stacks["carry"].dtype)
 
         def add(delta: Tensor) -> None:
-            """Member by member, since two of them may share their memory."""
+            """Add the delta to one member at a time, since two of them may share their memory."""
             parts = delta.split([member.length for member in self.members])
             for member, part in zip(self.members, parts, strict=True):
                 param = weights["param"][member.entry]

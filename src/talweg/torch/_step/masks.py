@@ -16,11 +16,11 @@ from talweg.torch._distributed.ownership import Ownership, Transfer, balance
 from talweg.torch._step.state import InPlaceState
 
 Choice = Callable[[Sequence[Tensor], Sequence[Layout]], list[Tensor]]
-"""Gives the masks of whole weights."""
+"""A function that chooses the masks of whole, unsharded weights."""
 
 
 class Masks:
-    """They are chosen for about `limit` bytes of weights at a time."""
+    """Chooses and applies the pruning masks, for about `limit` bytes of weights at a time."""
 
     def __init__(
         self, plan: Plan, state: InPlaceState, ownership: Ownership | None, limit: int
@@ -80,7 +80,10 @@ class Masks:
         self._checked = self._marks()
 
     def _batches(self) -> Iterator[list[int]]:
-        """All at once if they compete, and otherwise at least one for each rank."""
+        """Divide the pruned entries into batches whose masks are chosen together.
+
+        Under a global scope they all form one batch. Otherwise each has an entry for every rank.
+        """
         least, batch, size = self._ownership.size if self._ownership else 1, [], 0
         for index, entry in self._entries.items():
             batch.append(index)
@@ -91,7 +94,7 @@ class Masks:
         yield batch
 
     def _marks(self) -> object:
-        """Changes when someone writes to a mask, or takes a count back to zero."""
+        """A value that changes when someone writes to a mask, or takes a count back to zero."""
         own, counts = self._state.own, self._state.counts.tolist()
         return [(_internals.version(own[i]["mask"]), counts[i] == 0) for i in self._entries]
 

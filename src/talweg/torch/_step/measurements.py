@@ -16,7 +16,11 @@ _GRAD, _UPDATE, _WEIGHT = range(len(diagnostics.FIGURES))
 
 
 class Measurements:
-    """Of one step. A fused kernel gives all three figures, and the eager path the update's."""
+    """The sums of squares of each parameter's gradient, update and weights in one step.
+
+    A fused kernel gives all three. The eager path gives the update's, and the rest is measured
+    here.
+    """
 
     def __init__(self, entries: Sequence[Entry], like: Tensor) -> None:
         self._entries = entries
@@ -24,7 +28,7 @@ class Measurements:
         self._fused: set[int] = set()
 
     def add_tiles(self, indices: Sequence[int], members: np.ndarray, squares: Tensor) -> None:
-        """A kernel's sums for each tile. `members` has the place of its entry among `indices`."""
+        """Add a kernel's sums. For each tile, `members` has its entry's place among `indices`."""
         owners = upload(np.asarray(indices)[members], self._squares.device)
         self._squares.index_add_(1, owners, squares.to(self._squares))
         self._fused.update(indices)

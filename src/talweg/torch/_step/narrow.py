@@ -21,9 +21,10 @@ _PIECE_ON_CPU, _PIECE_ON_ACCELERATOR = 2**17, 2**23
 
 
 def pieces(arrays: State, codes: Tensor) -> Iterator[tuple[int, State]]:
-    """Views of the arrays in the storage order of these codes, each with its first index.
+    """Cut the arrays into views in the storage order of `codes`, and yield each with its offset.
 
-    They are short where the strips allow it, so that eager operations need no large temporaries.
+    The pieces are short where the strips allow it, so that eager operations need no large
+    temporaries.
     """
     odd = (x.shape != codes.shape and not narrow.is_scales(key) for key, x in arrays.items())
     if any(x.is_sparse for x in arrays.values()) or any(odd):
@@ -88,7 +89,7 @@ def recode(entry: Entry, table: dict[str, Any], key: str, like: Tensor, param: T
 
 
 def local_scales_shape(entry: Entry, codes: Tensor) -> tuple[int, ...]:
-    """For this rank's part of an array of codes."""
+    """The shape of the scales for this rank's part of an array of codes."""
     return scales_shape(codes.shape, by_row=entry.view is not None or entry.storage.by_row)
 
 

@@ -1,4 +1,4 @@
-"""A step takes its gradients in one part or in several, and this is what it keeps in between."""
+"""The state of a step that is under way, which may take its gradients in several parts."""
 
 import copy
 from array import array
@@ -37,8 +37,8 @@ class Part(NamedTuple):
 class Progress:
     """A step that has begun. One that is skipped has no `inputs`.
 
-    It is the context of all work that may write. An error there, once anything has been written,
-    leaves the run damaged.
+    All work that may write runs with this as its context manager. If that raises after something
+    was written, the run is marked as damaged.
     """
 
     def __init__(self, rules: Rules, counter: StepCounter, step: int, writer: Writer) -> None:
@@ -68,9 +68,10 @@ class Progress:
 
 
 class Subset:
-    """The entries of a part that may come again, in rising order, with its checks and its jobs.
+    """Some entries whose gradients arrive together, with their checks and jobs kept for next time.
 
-    Whatever it does after the first time takes as long as its own entries need, not all of them.
+    The indices are in rising order. After its first use, its cost follows the number of its own
+    entries and not that of the whole model's.
     """
 
     def __init__(
@@ -92,7 +93,7 @@ class Subset:
         return self._signatures.match(self._params) and all(map(tensors.is_allocated, self._params))
 
     def take(self, grads: Sequence[Tensor], extras: Weights) -> Part:
-        """`grads` has a gradient for each of these entries, and `extras` the rest of all."""
+        """Make a `Part` of these entries' gradients, with the masks, carries and averages."""
         taken = self._gradients.take(grads)
         weights = {"grad": self._spread(taken), "param": self._spread(self._params), **extras}
         return Part(weights, self._indices, self._gradients.kinds, self._rounds)
@@ -109,7 +110,7 @@ class Subset:
 
 
 class _MostlyNone(TensorList):
-    """Reads only the addresses that it is asked for."""
+    """A list that is mostly None, and so reads only the addresses that it is asked for."""
 
     def addresses_of(self, indices: Sequence[int], distinct: bool = True) -> Words:
         return array("q", tensors.addresses([self[index] for index in indices]))

@@ -22,7 +22,7 @@ def widths_of_totals(plan: Plan) -> list[int]:
 
 
 class Passes(NamedTuple):
-    """For the element-wise `jobs` of one step. `ready` prepares tasks for their device."""
+    """Finds the sums for the element-wise `jobs` of one step. `ready` uploads the tasks' tables."""
 
     jobs: Sequence[Job]
     weights: Weights
@@ -30,7 +30,7 @@ class Passes(NamedTuple):
     ready: Callable[[Sequence[Task]], None]
 
     def find_totals(self, widths: Sequence[int], step: StepInputs) -> None:
-        """Leave the results of every call of `xp.totals` with the `step`."""
+        """Find the result of every call of `xp.totals`, and store them in `step.totals`."""
         step.totals = []
         for call, width in enumerate(widths):
             asking = [job for job in self.jobs if len(job.like.needs.totals) > call]
@@ -38,7 +38,7 @@ class Passes(NamedTuple):
             step.totals.append(self.add_up(sums, step, asking))
 
     def add_up(self, sums: Sums, step: StepInputs, jobs: Sequence[Job]) -> np.ndarray:
-        """The `sums` with those of these jobs, over all shards. Every rank must call this."""
+        """Have these jobs add to `sums`, and total them over the shards. Every rank must call."""
         tasks = [task for job in jobs for task in job.tasks(self.weights, step, sums)]
         self.ready(tasks)
         for task in tasks:

@@ -39,10 +39,11 @@ def refresh(
     stack: Stack,
     dtype: str,
 ) -> Iterator[Renewal]:
-    """Blocks with the same flags are refreshed together, so that the rule may branch on them.
+    """Refresh the blocks of a stack that are due, and yield their new slots without writing them.
 
-    Those that are due observe the gradient first, which the update then does again for them all.
-    A rule that observes nothing is given no `gradients`.
+    Blocks with the same flags are refreshed together, so that the rule may branch on them. Those
+    that are due observe the gradient first, which the update then does again for all blocks. A rule
+    that observes nothing is given no `gradients`.
     """
     flags = {key: x for key, x in vars(c).items() if _varies(x) and x.dtype == bool}
     numbers = {key: stack.spread(x, dtype) if _varies(x) else x for key, x in vars(c).items()}
@@ -63,7 +64,10 @@ def refresh(
 
 
 def _on_threads(rule: Rule, state: State, c: Scalars, weights: int) -> tuple[State, Tensor]:
-    """On a CPU, a decomposition hardly gains from threads, so each takes some of the blocks."""
+    """Run a refresh, on a CPU with the blocks divided among threads.
+
+    That is faster than giving all threads to each decomposition, which hardly gains from them.
+    """
     first = next(iter(state.values()))
     blocks, count = len(first), threads.spare() if first.is_cpu else 1
     if count == 1 or blocks <= max(count // 2, 1) or blocks * weights < _WORTH_THREADS:

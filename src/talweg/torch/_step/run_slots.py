@@ -55,7 +55,7 @@ def advance_run(plan: Plan, weights: Weights, step: StepInputs, passes: Passes) 
 def _summands_of_matrix(
     entry: Entry, index: int, weights: Weights, step: StepInputs
 ) -> list[Tensor]:
-    """No job has this rank's shard of it, since a job takes whole blocks."""
+    """The summands of this rank's shard of a matrix, which no job has: jobs take whole blocks."""
     grad, param = weights["grad"][index], weights["param"][index]
     rule, c, verdict, *_ = step.of_one(index, entry.route, param.device)
     grad, param = verdict.clip(xp, grad, entry.dtype), xp.astype(param, entry.dtype)

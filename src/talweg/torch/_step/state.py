@@ -24,12 +24,12 @@ ParameterState: TypeAlias = dict[str, Any]
 
 
 class InPlaceState:
-    """Completes each entry's table, and lays its tensors out for the kernels.
+    """Completes each entry's table of state, and lays its tensors out for the kernels.
 
-    A tensor that already lies as it should stays, unless its id is among the `borrowed`. The others
-    are replaced by copies one at a time, so the state is never held twice, and an error in between
-    loses nothing. The entries that another rank updates are `elsewhere`, and one that is `whole`
-    has its carry unsharded.
+    A tensor that already has the right layout stays, unless its id is among the `borrowed`. The
+    others are replaced by copies one at a time, so the state is never held twice, and an error in
+    between loses nothing. `elsewhere` has the entries that another rank updates. `whole` has those
+    that a single rank updates, whose carry is therefore not sharded.
     """
 
     def __init__(
@@ -107,7 +107,8 @@ class InPlaceState:
     def _show(self, index: int, key: str, x: Tensor) -> None:
         table = self._tables[index]
         table[key] = x
-        self.own[index][key] = table[key]  # which is not `x`, in a table that keeps its tensors
+        # Keras' tables keep their own tensor and point it at the memory of `x`, so read it back.
+        self.own[index][key] = table[key]
 
     def _bucket(self, bucket: Bucket) -> State:
         first, stacks = bucket.members[0], {}
@@ -142,7 +143,7 @@ class InPlaceState:
         return base if all(tensors.same_memory(x, base[part]) for x, part in pairs) else None
 
     def _recode(self, index: int, key: str, unsharded: bool) -> None:
-        """State may come in another width, or with strips that were cut for another layout."""
+        """Encode an array anew if it came in another width, or with strips for another layout."""
         entry, table = self._entries[index], self._tables[index]
         if is_scales(key) or key == "mask":
             return
@@ -209,7 +210,11 @@ def slots_in(entry: Entry, table: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def check_table(entry: Entry, table: Mapping[str, Any]) -> None:
-    """Arrays may come or go, as when momentum is turned on, but not change."""
+    """Raise unless a parameter's state fits its entry.
+
+    Arrays may be missing or left over, as when momentum is turned on or off, but not both at once,
+    and those that stay must keep their shapes.
+    """
     needed = {key for key in entry.state if not is_scales(key)}
     found = slots_in(entry, table).keys() | (needed & table.keys())
     if found - needed and needed - found:

@@ -36,7 +36,10 @@ class _Pending(NamedTuple):
 
 
 class StepCounter:
-    """A step on an accelerator is counted as applied, and its outcome is read one step later.
+    """Counts a run's steps, and holds its run slots.
+
+    So as not to wait for an accelerator, it counts a step there as applied, and corrects that when
+    it reads the outcome one step later.
 
     Without `counters` and the slots of the `run`, it starts from the beginning. `damage` says why
     the state is not that of a whole step, if it is not.
@@ -98,7 +101,7 @@ class StepCounter:
             self.settle()
 
     def settle(self) -> Counters:
-        """The counters with every step in them."""
+        """Wait for the outcome of the last step if it is pending, and return the counters."""
         if self._pending:
             counts, present, lr, outcome, arrivals = self._pending
             for arrival in arrivals:
@@ -116,7 +119,8 @@ class StepCounter:
         ok = not self._guarded or math.isfinite(norm)
         if outcome.overflowed or not ok:  # a count may have been reset in the meantime
             counts[present] = np.maximum(counts[present] - 1, 0)
-        if outcome.overflowed:  # that is the scaler's affair, and leaves no trace here
+        # A GradScaler keeps track of the steps that it skips, so the counters leave them out.
+        if outcome.overflowed:
             return
         failures = int(outcome.failures)
         self._counters = before.after(host, ok, lr, norm, outcome.refreshes > 0, failures)
@@ -127,5 +131,5 @@ class StepCounter:
 
 
 def _is_cuda(x: object) -> bool:
-    """Only these values are copied ahead. Those of other devices wait there until `settle`."""
+    """Whether this is a CUDA tensor, the only kind that is copied to the host before `settle`."""
     return type(x) is Tensor and x.is_cuda

@@ -10,7 +10,7 @@ from talweg.ops.torch import xp
 
 
 class Sums:
-    """Of the rules' `summands` if `of_run`, and otherwise of their next call of `xp.totals`.
+    """The sums of one pass: of the rules' `summands` if `of_run`, else of a call of `xp.totals`.
 
     They are added up on the host, in a fixed order, so that replicas find the same bits.
     """
@@ -20,7 +20,7 @@ class Sums:
         self._parts: list[tuple[np.ndarray, Tensor]] = []
 
     def add_tiles(self, indices: Sequence[int], members: np.ndarray, sums: Tensor) -> None:
-        """A kernel's sums for each tile. `members` has the place of its entry among `indices`."""
+        """Add a kernel's sums. For each tile, `members` has its entry's place among `indices`."""
         self._parts.append((np.asarray(indices)[members], sums))
 
     def add(self, index: int, arrays: Sequence[Tensor]) -> None:

@@ -45,7 +45,7 @@ class TensorList(list[Any]):
         return self._addresses
 
     def addresses_of(self, indices: Sequence[int], distinct: bool = True) -> Words:
-        """Of these entries, which are in rising order."""
+        """The addresses of the tensors at these indices, which are in rising order."""
         found = self.addresses()
         is_all = distinct and len(indices) == len(found)
         return array("q", found if is_all else [found[i] for i in indices])
@@ -91,7 +91,7 @@ def same_order(a: Tensor, b: Tensor) -> bool:
 
 
 def same_memory(a: Tensor, b: Tensor) -> bool:
-    """Whether two tensors are the very same elements."""
+    """Whether two tensors are views of the same elements, in the same order."""
     if not (is_plain(a) and is_plain(b)) or (a.shape, a.dtype, a.device) != (
         b.shape,
         b.dtype,
@@ -102,7 +102,7 @@ def same_memory(a: Tensor, b: Tensor) -> bool:
 
 
 def with_own_storage(x: Tensor) -> Tensor:
-    """The same memory, through a storage that reaches no further than `x`."""
+    """A view of the same memory whose storage covers only `x`, so saving it writes no more."""
     if x.device.type not in ("cpu", "cuda") or not is_plain(x) or not x.numel() or x.requires_grad:
         return x
     storage, start = x.untyped_storage(), x.storage_offset() * x.element_size()

@@ -1,4 +1,4 @@
-"""One update of one set of arrays: the function that the eager path calls and the fused traces."""
+"""The update of one set of arrays, which the eager path calls and the fused path traces."""
 
 from collections.abc import Mapping, Sequence
 
@@ -50,7 +50,7 @@ def update(
 def summands(
     xp: Ops, inputs: Inputs, arrays: State, work: str, codes: narrow.Codes
 ) -> Sequence[Array]:
-    """The arrays of an element-wise rule whose sums `inputs.sums` is for."""
+    """The arrays that an element-wise rule wants summed in the pass that `inputs.sums` is for."""
     grad, param, _, state = _as_seen(xp, inputs, arrays, work, codes)
     if inputs.sums and inputs.sums.of_run:
         return list(inputs.rule.summands(xp, grad, param, state, inputs.c).values())
@@ -62,7 +62,10 @@ def summands(
 
 
 def with_known_totals(xp: Ops, inputs: Inputs) -> Ops:
-    """For one update. Each sum is found by an earlier pass, which stops where it is asked for."""
+    """A namespace for one update, whose `totals` returns the sums that earlier passes found.
+
+    At the first call whose sums are not known yet, it stops the update by raising `_Unknown`.
+    """
     known = iter(inputs.totals)
 
     def totals(*arrays: Array) -> Sequence[Array]:

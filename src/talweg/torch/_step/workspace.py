@@ -9,15 +9,16 @@ from talweg.engine import memory
 from talweg.engine.plan import Entry, Plan
 from talweg.torch._kernels.program import Staged
 
-# Without kernels every intermediate result is an array: this many for a tensor, in smaller buckets.
+# Without kernels, every intermediate result is an array. An update holds about this many at once,
+# each as large as its tensor.
 _EAGER = 8
 
 
 class Workspace:
-    """For each device, the `limits` in bytes of a bucket, and the `sizes` that a step may need.
+    """Plans a step's memory: for each device, a bucket's `limits` and the temporaries' `sizes`.
 
-    Raises if the state of the entries that are `here` would not fit beside it. The meta device
-    has no memory to run out of, and its sizes are those that a GPU would need.
+    It raises if the state of the entries that are `here` would not fit beside the temporaries. The
+    meta device has no memory to run out of, and its sizes are those that a GPU would need.
     """
 
     def __init__(

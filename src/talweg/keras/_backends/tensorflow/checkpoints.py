@@ -31,7 +31,10 @@ def finish_restoring(optimizer: Any) -> None:
 
 
 class _Reader(_Trackable):
-    """It has no children, so TensorFlow puts the old arrays aside for ones that may come later."""
+    """Collects the arrays of an old checkpoint, and upgrades them once the optimiser is built.
+
+    It has no children to restore them into, so TensorFlow puts them aside for later.
+    """
 
     def __init__(self, optimizer: Any) -> None:
         self._maybe_initialize_trackable()
@@ -58,7 +61,10 @@ class _Reader(_Trackable):
 
 
 class _Version(_Trackable):
-    """The old list's version number. By the time it is restored, the rest has been put aside."""
+    """Stands for the old list's version number, and starts the upgrade when it is restored.
+
+    By then, TensorFlow has put the other arrays aside.
+    """
 
     def __init__(self, reader: _Reader) -> None:
         self._reader = reader

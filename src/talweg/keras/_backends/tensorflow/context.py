@@ -19,7 +19,7 @@ def real() -> str:
 
 
 def capacity() -> float:
-    """TensorFlow does not tell how much memory a GPU has, so this is the host's."""
+    """The bytes of the host's memory, since TensorFlow does not tell how much a GPU has."""
     return memory.host_memory()
 
 
@@ -29,7 +29,10 @@ def replicas() -> int:
 
 @contextmanager
 def building(optimizer: Any, variables: Sequence[Variable]) -> Iterator[None]:
-    """The scope in which the optimiser was made, which must be that of the variables."""
+    """Enter the strategy's scope in which the optimiser was made, to make its state there.
+
+    It raises if the variables were made in another scope.
+    """
     strategy = strategy_of(optimizer)
     for variable in map(native, variables):
         if not strategy.extended.variable_created_in_scope(variable):
@@ -75,7 +78,10 @@ def native(variable: Variable) -> tf.Variable:
 
 
 def local(variable: Variable) -> tf.Variable:
-    """What one replica may assign to by itself: its own copy, if assignments are aggregated."""
+    """The variable that one replica may assign to by itself.
+
+    If assignments to it are aggregated over the replicas, that is this replica's own copy.
+    """
     variable = native(variable)
     if hasattr(variable, "values") and variable.aggregation != tf.VariableAggregation.NONE:
         return next(copy for copy in variable.values if copy.device == variable.device)

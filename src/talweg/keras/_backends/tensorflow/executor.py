@@ -41,7 +41,7 @@ class Executor(_executor.PureExecutor):
         return [path if self.jit else "TensorFlow ops: jit_compile=False"] * len(self.params)
 
     def settle(self) -> None:
-        """A step inside a caller's XLA function cannot call back into Python."""
+        """Give the warnings of any steps inside a caller's XLA function, which cannot warn."""
         if tf.executing_eagerly():
             self.warn(self.counters(), None, self.old_figures())
 
@@ -66,14 +66,18 @@ class Executor(_executor.PureExecutor):
 
     @property
     def _xla(self) -> bool:
-        """On a CPU, XLA's eigh takes 40 to 80 times as long as TensorFlow's own."""
+        """Whether XLA compiles the step. Under "auto" it does, unless there is a preconditioner.
+
+        On a CPU, XLA's eigh takes 40 to 80 times as long as TensorFlow's own.
+        """
         return not self.preconditioned if self.jit == "auto" else self.jit
 
     @functools.cached_property
     def _unpruned(self) -> Plan:
-        """The masks hold their zeros under this plan too, and `_prune` chooses the new ones.
+        """The plan without its pruning phase, which `_prune` runs as a function of its own.
 
-        So the update fuses into one pass over each weight, or touches only some of its rows.
+        The masks still hold their zeros under it. The update then fuses into one pass over each
+        weight, or touches only some of its rows.
         """
         return replace(self.plan, recipe=replace(self.plan.recipe, prune=None))
 
@@ -113,7 +117,7 @@ class Executor(_executor.PureExecutor):
             self.figures.assign(self.measure(grads, deltas, weights, self.old_figures(), begins))
 
     def _update_rows(self, grads: Grads, clipped_norm: Array, absent: Flags) -> None:
-        """The same update, on views of the sparse parameters and their state."""
+        """Like `_update`, but a parameter with a sparse gradient changes only in its rows."""
         params, arrays, dense = list(self.params), list(self.state.arrays), {}
         for index, grad in grads.items():
             if not slices.is_sparse(grad):

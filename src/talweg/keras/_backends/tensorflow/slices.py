@@ -9,7 +9,7 @@ from talweg.ops.tensorflow import xp
 
 
 class Divisible(tf.IndexedSlices):
-    """Keras divides each gradient by `loss_scale_factor`, which plain slices do not allow."""
+    """Slices that can be divided, as Keras does to each gradient under `loss_scale_factor`."""
 
     def __truediv__(self, divisor: Array) -> tf.IndexedSlices:
         return tf.IndexedSlices(self.values / divisor, self.indices, self.dense_shape)
@@ -26,7 +26,7 @@ def dense(grad: Array, shape: Sequence[int]) -> Array:
 
 
 def coalesced(grad: tf.IndexedSlices) -> tf.IndexedSlices:
-    """With each row once."""
+    """The same gradient with each row listed once, and its repeats summed."""
     rows, places = tf.unique(grad.indices)
     sums = tf.math.unsorted_segment_sum(_wide(grad.values), places, tf.size(rows))
     return tf.IndexedSlices(sums, rows, grad.dense_shape)
@@ -40,5 +40,5 @@ def add(a: Array, b: Array) -> Array:
 
 
 def _wide(values: Array) -> Array:
-    """Repeated rows are summed in float32 or wider."""
+    """The values in float32 or wider, the type in which repeated rows are summed."""
     return xp.astype(values, work_dtype(xp.dtype(values)))
