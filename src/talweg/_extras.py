@@ -55,7 +55,7 @@ def needs(extra: str) -> AbstractContextManager[None]:
 
 
 def needs_library(module: str, purpose: str) -> AbstractContextManager[None]:
-    """The same for a library that belongs to no extra, and that only `purpose` needs."""
+    """Like `needs`, for a library that belongs to no extra and that only `purpose` needs."""
     return _explaining((module,), f"{purpose} needs it (pip install {distribution(module)})")
 
 

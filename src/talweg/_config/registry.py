@@ -72,7 +72,10 @@ class Config:
 
     @classmethod
     def _member(cls, name: str) -> type[Self]:
-        """Of two names that differ only in spelling, the later wins, which is a user's own."""
+        """The family's class of this name, in any letter case and with any separators.
+
+        Of two names that differ only in those, the later wins, so a user's class comes before ours.
+        """
         members = {key: member for key, member in cls._members.items() if issubclass(member, cls)}
         for key, member in reversed(members.items()):
             if _fold(key) == _fold(name):

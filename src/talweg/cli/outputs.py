@@ -51,7 +51,7 @@ class Outputs:
 
 
 def _identity(path: Path) -> object:
-    """The same for all the names of a file, links included."""
+    """A key that is the same for all the names of one file, links included."""
     try:
         status = path.stat()
     except (FileNotFoundError, NotADirectoryError):

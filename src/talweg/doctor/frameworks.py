@@ -12,7 +12,7 @@ from talweg.engine.report import Explanation
 
 
 class Framework(Protocol):
-    """Making one imports its framework, so only the process that checks that framework does."""
+    """What the doctor needs of a framework. Building one imports it, so only its worker does."""
 
     def devices(self) -> dict[str, str]:
         """What each device is, by the framework's name for it."""
@@ -74,7 +74,7 @@ class _Jax:
 
 
 class _Keras:
-    """Keras runs on the device where its backend puts a new variable."""
+    """The check of Keras, which runs on the device where its backend puts a new variable."""
 
     def __init__(self) -> None:
         self._keras = _load("keras")

@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 REPORTED_FAILURE = 3
-"""A worker's exit status once it has printed what is wrong. Any other but 0 is a crash."""
+"""A worker's exit status once it has printed what is wrong. Any other but 0 means a crash."""
 
 _GRACE = 5  # seconds for a worker to start, before its own time limit begins to run
 # JAX and TensorFlow would each take most of a card's memory, and leave the others none.

@@ -41,7 +41,10 @@ def orthogonalise(
 
 
 def _iterate(xp: Ops, x: Array, rounds: Sequence[Round], leg: int, floor: float | None) -> Array:
-    """The rounds in the type of `x`, up to `leg` at a time, after a stretch if it has a `floor`."""
+    """Run the rounds in the type of `x`, up to `leg` of them on each Gram matrix.
+
+    With a `floor`, the matrix is first stretched so that its largest singular value is near 1.
+    """
     (rows, columns), dtype = x.shape[-2:], xp.dtype(x)
     leg = leg if max(rows, columns) > _OBLONG * min(rows, columns) else 1
     # The short leg goes first, while the matrix is at its worst conditioned.

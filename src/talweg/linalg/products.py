@@ -16,7 +16,10 @@ def epsilon(xp: Ops, a: Array) -> float:
 
 
 def flush(xp: Ops, a: Array) -> Array:
-    """Zero NaN, and the entries of a matrix of size 1 that could only breed denormals."""
+    """Set to zero any NaN, and any entry so small that products of it would be denormal.
+
+    `a` must be scaled so that its largest entries are about 1.
+    """
     return xp.where(abs(a) >= epsilon(xp, a) ** 2, a, 0.0)
 
 

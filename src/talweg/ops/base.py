@@ -1,4 +1,4 @@
-"""What a namespace offers, spelled for a library that follows NumPy's names."""
+"""The operations of an array namespace, written here for a library with NumPy's names."""
 
 import copy
 import functools
@@ -176,14 +176,14 @@ class Ops:
         return [self.sum(x) for x in arrays]
 
     def with_totals(self, totals: Callable[..., Sequence[Array]]) -> Self:
-        """This namespace, with another way to find `totals`."""
+        """A copy of this namespace whose `totals` is the given function."""
         twin = copy.copy(self)
         vars(twin)["totals"] = totals
         return twin
 
     @functools.cached_property
     def on_stacks(self) -> Self:
-        """This namespace as a rule with a view is given it."""
+        """The namespace for a rule with a view, whose `totals` sums each block by itself."""
         return self.with_totals(
             lambda *arrays: [self.sum(x, tuple(range(1, len(x.shape)))) for x in arrays]
         )
@@ -195,7 +195,7 @@ class Ops:
         return self.minimum(self.maximum(self.lib.round(x), low), high)
 
     def round_to_bfloat16(self, x: Array, noise: Array) -> Array:
-        """`round_to`, after `noise` in units of the last digit has been added to the magnitude."""
+        """Round to bfloat16 values after adding `noise`, in units of the last digit, to |x|."""
         bits = self.bitcast(self.astype(x, "float32"), "int32")
         bits = bits + self.astype(noise * 65535 + 32767.5, "int32")
         return self.astype(self.bitcast(bits & -65536, "float32"), self.dtype(x))
@@ -268,7 +268,7 @@ class Ops:
     # Matrices. A decomposition that does not converge returns NaN in place of raising.
 
     def full_precision(self) -> AbstractContextManager["Ops"]:
-        """Gives a namespace whose products use no TF32 and no float16 sums, whatever is allowed."""
+        """A context that gives a namespace whose products use no TF32 and no float16 sums."""
         return nullcontext(self)
 
     def matmul(self, a: Array, b: Array) -> Array:

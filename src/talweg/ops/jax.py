@@ -28,7 +28,7 @@ class JaxOps(Ops):
             return jax.default_backend() != "cpu"
 
     def by_device(self, x: Array, cpu: Callable[[], T], accelerator: Callable[[], T]) -> T:
-        """A traced array has no device yet, so the compiler chooses."""
+        """Let the compiler choose the branch, since a traced array has no device yet."""
         return jax.lax.platform_dependent(cpu=cpu, default=accelerator)
 
     def round_to(self, x: Array, dtype: str) -> Array:
@@ -39,9 +39,10 @@ class JaxOps(Ops):
         return arrays[0] if len(arrays) == 1 else jnp.concat(list(arrays), axis=axis)
 
     def take(self, vectors: Sequence[Array], index: int | Sequence[int]) -> list[Array]:
-        """XLA builds an index that it knows into the kernel, and so compiles one for each tensor.
+        """Index each vector, with the index hidden from the compiler.
 
-        Read from an array behind a barrier, the index is data, and tensors alike share a kernel.
+        XLA builds an index that it knows into the kernel, and so compiles one for each tensor. Read
+        from an array behind a barrier, the index is data, and like tensors share a kernel.
         """
         if not vectors:
             return []

@@ -16,10 +16,11 @@ BY_COUNT, BY_INDEX, BY_PARAMETER = -0x61C88647, -0x3EC05657, -0x6E1EF25B
 
 
 def scales_shape(shape: Sequence[int], by_row: bool) -> tuple[int, ...]:
-    """Unless it is cut `by_row`, an array's strips run on from one row into the next.
+    """The shape of the scales for an array of this shape.
 
-    Rows of whole strips are the same either way. Their scales keep the array's axes, so that they
-    can be sharded as it is.
+    Unless it is cut `by_row`, its strips run on from one row into the next. Rows of whole strips
+    are the same either way. Their scales keep the array's axes, so that they can be sharded as it
+    is.
     """
     if by_row or not shape[-1] % STRIP:
         return (*shape[:-1], -(-shape[-1] // STRIP))

@@ -14,7 +14,7 @@ _JACOBI = {"max_iter": 100, "epsilon": 1e-15}
 
 
 def _tensor(x: Array) -> Array:
-    """TensorFlow would round a Python float through float32."""
+    """`x` as a tensor. A Python float becomes float64, where TensorFlow would take float32."""
     return x if tf.is_tensor(x) else tf.constant(x, tf.float64)
 
 
@@ -24,9 +24,9 @@ def _alike(a: Array, b: Array) -> tuple[Array, Array]:
 
 
 def _precise_solvers(a: Array) -> Any:
-    """Under XLA, tf.linalg's solvers stop at float32's accuracy. These go on to float64's.
+    """XLA's solvers that reach float64's accuracy, or None where tf.linalg's are to be used.
 
-    The result is None where tf.linalg's are to be used.
+    Under XLA, those of tf.linalg stop at float32's accuracy.
     """
     if a.dtype != tf.float64 or not maybe_in_xla():
         return None
@@ -41,7 +41,10 @@ def _precise_solvers(a: Array) -> Any:
 
 
 def _polish(a: Array, values: Array, vectors: Array) -> Array:
-    """XLA's Jacobi sweeps stop at half the digits. One small turn of each pair gives the rest."""
+    """Refine eigenvectors from XLA, whose Jacobi sweeps stop at half the digits.
+
+    One small rotation of each pair gives the rest.
+    """
     rest = tf.matmul(vectors, a @ vectors, transpose_a=True)
     gaps = values[..., None, :] - values[..., :, None]
     turn = tf.where(abs(gaps) > 1e4 * abs(rest), rest / gaps, tf.zeros_like(rest))
@@ -63,7 +66,7 @@ class TensorFlowOps(Ops):
         return tf.cast(_tensor(x), dtype)
 
     def on_accelerator(self, x: Array) -> bool:
-        """A tensor in a graph has no device yet, and TensorFlow prefers any accelerator it sees."""
+        """Whether `x` is on an accelerator. In a graph, whether TensorFlow sees any at all."""
         if getattr(x, "device", ""):
             return tf.DeviceSpec.from_string(x.device).device_type != "CPU"
         return any(device.device_type != "CPU" for device in tf.config.get_visible_devices())
@@ -153,9 +156,9 @@ class TensorFlowOps(Ops):
 
 
 class _FullPrecisionOps(TensorFlowOps):
-    """TensorFlow reads its TF32 switch while a graph runs, when no code of ours can set it.
+    """The namespace whose float32 products avoid TF32, by running in float64 on an accelerator.
 
-    So on an accelerator, float32 products are taken in float64, which the switch does not touch.
+    TensorFlow reads its TF32 switch while a graph runs, when no code of ours can set it.
     """
 
     def matmul(self, a: Array, b: Array) -> Array:

@@ -14,7 +14,7 @@ _BAND = 128  # rows; thinner products lose more in speed than they save in work
 
 
 def _device(like: Array) -> torch.device | str:
-    """Never torch's default device, which says nothing of where the parameters are."""
+    """The device of `like`, or else the CPU. torch's default may not be the parameters' device."""
     return like.device if isinstance(like, torch.Tensor) else "cpu"
 
 
@@ -28,7 +28,10 @@ def _decompose(solver: Callable[[torch.Tensor], Any], a: torch.Tensor) -> Any:
 
 
 def _is_slow_half(x: torch.Tensor) -> bool:
-    """Few CPUs multiply float16. Widening gives the same result, since sums are kept in float32."""
+    """Whether `x` is float16 on a CPU, where products are quicker if it is widened first.
+
+    That gives the same result, since their sums are kept in float32 anyway.
+    """
     return x.dtype == torch.float16 and x.is_cpu
 
 

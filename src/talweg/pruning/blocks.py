@@ -49,7 +49,7 @@ def _pool_rows(xp: Ops, x: Array, size: int) -> Array:
 
 
 def _fold(xp: Ops, x: Array) -> Array:
-    """The sum over axis 2, by adding halves."""
+    """Sum over axis 2 by adding halves, so that every framework adds in the same order."""
     while (n := x.shape[2]) > 1:
         halves = x[:, :, : n // 2] + x[:, :, n // 2 : n // 2 * 2]
         x = xp.concat([halves, x[:, :, -1:]], 2) if n % 2 else halves

@@ -13,9 +13,10 @@ def channels(layout: Layout) -> int:
 
 
 def keys(xp: Ops, weight: Array, layout: Layout, dtype: str, pattern: tuple[int, int]) -> Array:
-    """Keys by magnitude, with the n largest of each group above all others.
+    """Keys that order the weights by magnitude, with the n largest of each group above all others.
 
-    So a ramp takes the smallest of the weights that the pattern would take, and ends at n:m.
+    A ramp therefore prunes the smallest of the weights that the pattern would prune, and ends at
+    n:m.
     """
     n, m = pattern
     view = layout.matrices()

@@ -71,7 +71,7 @@ def _mask(xp: Ops, keys: Array, view: View, threshold: Array, spare: Array) -> t
 
 
 def _bisect(xp: Ops, keys: Sequence[Keys], k: Array, dtype: str, like: Array) -> tuple[Array, ...]:
-    """Settle one bit of the threshold a pass. Only counts are kept, which suits XLA and GPUs."""
+    """Find the threshold one bit a pass. Only counts are kept, which suits XLA and GPUs."""
 
     def settle(carry: tuple[Array, Array]) -> tuple[Array, Array]:
         threshold, bit = carry

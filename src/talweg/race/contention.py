@@ -45,7 +45,7 @@ class ContentionMeter:
 
 
 def _processor_times() -> list[dict[str, float]]:
-    """Of the processors that this process may use."""
+    """The times that the system reports for each processor that this process may use."""
     rows = [times._asdict() for times in psutil.cpu_times(percpu=True)]
     allowed = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(len(rows))
     return [rows[index] for index in allowed if index < len(rows)] or rows

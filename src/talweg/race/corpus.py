@@ -100,7 +100,7 @@ def _read(files: Sequence[Path], source: object) -> bytearray:
 
 
 def _pieces(file: Path, wanted: Callable[[int], bool]) -> Iterator[bytes]:
-    """The same bytes however the text was saved: UTF-8 with no byte-order mark, and LF.
+    """Read a file in pieces, as UTF-8 with LF and no byte-order mark, however it was saved.
 
     Without a mark the encoding is unknown, and Latin-1 carries the bytes through as they are.
     `wanted` is given each piece's size in turn, and says whether to read or to skip it.
@@ -122,6 +122,9 @@ def _pieces(file: Path, wanted: Callable[[int], bool]) -> Iterator[bytes]:
 
 
 def _is_text(content: bytes | bytearray) -> bool:
-    """Text may hold a stray control character, where a tenth of compressed data is such."""
+    """Whether the content starts like text, with at most 2% of control characters.
+
+    Compressed data has about 10%.
+    """
     start = content[:_SNIFF_BYTES]
     return len(start.translate(None, delete=_CONTROL)) >= 0.98 * len(start)

@@ -36,15 +36,18 @@ class Entrant:
 
     @property
     def arguments(self) -> Mapping[str, Any]:
-        """Of its optimiser or its main rule, by name."""
+        """The arguments of its optimiser or of its main rule, by name."""
         return {}
 
     def for_length(self, steps: int) -> "Entrant":
-        """Itself, ready for a run of about this many steps."""
+        """This entrant, set up for a run of about this many steps."""
         return self
 
     def rate_factor(self, spent: int, allowed: int) -> float | None:
-        """Its schedule, in steps or in time. None leaves the rate to the optimiser."""
+        """The factor on its rate once `spent` of the `allowed` steps or time have passed.
+
+        None leaves the rate to the optimiser.
+        """
         return settings.schedule(allowed)(spent)
 
     def recipe_for(self, steps: int) -> Recipe | None:
@@ -65,7 +68,7 @@ class Tunable(Entrant):
 
     @property
     def defaults(self) -> Hyperparameters:
-        """Those of its rule or its class, as they come."""
+        """The default hyper-parameters of its rule or its class."""
         raise NotImplementedError
 
     def tuned(self, setting: Hyperparameters) -> Self:
@@ -238,7 +241,7 @@ def _clipped(entry: Rule | Recipe) -> Recipe:
 
 
 def _bind(factory: Factory) -> functools.partial[torch.optim.Optimizer]:
-    """With no weight decay, like the other entrants, and with a rate if it has none of its own."""
+    """Bind a weight decay of 0, as other entrants have, and a rate if there is no default one."""
     bound = functools.partial(factory)
     defaults = _defaults(bound)
     arguments = {"weight_decay": 0.0} if "weight_decay" in defaults else {}

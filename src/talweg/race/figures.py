@@ -93,14 +93,14 @@ def _draw(axes: Axes, result: Result, along: str) -> None:
 
 
 def _legend(figure: Figure, lines: list[Line2D]) -> None:
-    """Labels are set afterwards, since matplotlib hides one that starts with an underscore."""
+    """Add the legend. Its labels are set afterwards, or matplotlib would hide any like "_name"."""
     legend = figure.legend(lines, ["-"] * len(lines), loc="outside right center", frameon=False)
     for text, line in zip(legend.get_texts(), lines, strict=True):
         text.set(text=line.get_label(), parse_math=False)
 
 
 def _frame(axes: Axes, runs: list[Run]) -> None:
-    """Leave out the first plunge and the lost runs, which would squeeze the finish."""
+    """Zoom in on the finish, leaving out the steep start and the runs that did not finish."""
     finished = [run for run in runs if run.loss is not None]
     if not finished:
         return

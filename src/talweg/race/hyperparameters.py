@@ -9,7 +9,10 @@ _MOMENTUM_KEYS = ("betas", "momentum", "beta", "beta1")
 
 
 class Hyperparameters(NamedTuple):
-    """Each is None where an optimiser has no such number. A scheduled rate counts as its peak."""
+    """The numbers that tuning changes, each None if the optimiser lacks it.
+
+    A scheduled rate counts as its peak.
+    """
 
     lr: float | None = None
     momentum: float | None = None

@@ -26,7 +26,7 @@ class Inspection(NamedTuple):
 def inspect_model(
     model: Any, recipe: Recipe, dtype: str | None, **hints: Mapping[str, str]
 ) -> Inspection:
-    """`model` is a torch model, which is changed, or a JAX tree of parameters or their shapes."""
+    """Inspect a torch model, which moves to the meta device, or a JAX tree of arrays or shapes."""
     keras = sys.modules.get("keras")
     if keras and isinstance(model, keras.Layer):  # on torch it is a module too
         raise ValueError(
@@ -71,7 +71,10 @@ def _in_torch(
 
 
 def _move_to_meta(model: nn.Module) -> None:
-    """Or real weights would get real state. `model.to("meta")` would untie those that are tied."""
+    """Replace any real weights by meta ones, so that the optimiser allocates no real state.
+
+    `model.to("meta")` would untie those that are tied.
+    """
     real = {
         param: name
         for name, param in model.named_parameters()

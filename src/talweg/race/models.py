@@ -58,7 +58,7 @@ def _from_code(reference: str) -> Any:
 
 
 def _read_config(source: Path | str) -> Any:
-    """From a file, a folder, or a name on the hub."""
+    """Read a transformers config from a file, a folder, or a name on the hub."""
     from transformers import CONFIG_MAPPING, AutoConfig, PretrainedConfig
 
     if isinstance(source, Path) and source.is_dir() and not (source / "config.json").is_file():
@@ -130,7 +130,7 @@ def _needs_own_code(source: Path | str) -> str:
 
 @contextmanager
 def _explained(problem: str) -> Iterator[None]:
-    """Others' code may raise anything, and the command line answers in one line."""
+    """Turn whatever others' code raises into a ValueError of one line, for the command line."""
     try:
         yield
     except (Exception, SystemExit) as error:

@@ -86,7 +86,7 @@ def _trust_region(places: Sequence[Place], scores: Sequence[float]) -> dict[str,
 
 
 def _place(setting: Hyperparameters) -> Place:
-    """Its coordinates, on scales where like distances matter alike."""
+    """A setting's coordinates in the search, on scales where like distances matter alike."""
     lr, momentum, beta2, decay = setting
     betas = {"momentum": momentum, "beta2": beta2}
     place = {key: math.log(max(1 - x, 1e-9)) for key, x in betas.items() if x is not None}

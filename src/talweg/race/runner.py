@@ -102,7 +102,7 @@ class Runner:
     def _run_together(
         self, entrants: Sequence[Entrant], seed: int, baseline: Run | None, trial: bool
     ) -> list[Run]:
-        """Without a `baseline`, the first of these is the baseline."""
+        """Run these entrants in turns. Without a `baseline`, the first of them is the baseline."""
         runs, trainers = [], []
         for entrant in entrants:
             runs.append(new_run(entrant, seed))
@@ -126,7 +126,7 @@ class Runner:
 
     @contextmanager
     def _failing(self, run: Run) -> Iterator[None]:
-        """An error ends this run, and the race goes on."""
+        """A context in which an error marks this run as failed, and lets the race go on."""
         try:
             yield
         except Exception as error:

@@ -39,8 +39,11 @@ class Search:
     A trial that fails may have met a passing fault. It counts here, and not for any other search.
 
     Args:
-        name: The entrant's.
+        storage: Where Optuna keeps the study.
+        name: The entrant's name.
         key: Tells this search from any other in the storage.
+        seeds: The settings to try first.
+        budget: How many trials there are to be in all.
     """
 
     def __init__(
@@ -67,7 +70,10 @@ class Search:
 
     @property
     def best(self) -> Hyperparameters:
-        """Of equals the first. If none finished: the lowest rate that diverged, or the start."""
+        """The setting with the lowest loss, and the first such if there is a tie.
+
+        If no trial finished, it is the lowest rate that diverged, or else the first seed.
+        """
         ran = [trial for trial in self._ended if trial.number not in self._failed]
         if any(_loss(trial) < math.inf for trial in ran):
             return _setting(min(ran, key=_loss))
@@ -130,7 +136,10 @@ class Search:
         return [trial for trial in trials if self._has_ended(trial) or _is_alive(trial, patience)]
 
     def _choose(self, earlier: Sequence[FrozenTrial], number: int) -> Hyperparameters:
-        """Workers that are choosing at this moment take the untried seeds in their order."""
+        """The next untried seed, or else a proposal.
+
+        Workers that are choosing at the same moment take the untried seeds in their order.
+        """
         chosen = [trial for trial in earlier if "setting" in trial.user_attrs]
         untried = [seed for seed in self._seeds if seed not in map(_setting, chosen)]
         if untried := untried[len(earlier) - len(chosen) :]:
@@ -161,7 +170,11 @@ def _journal(path: Path) -> JournalStorage:
 
 
 def _is_alive(trial: FrozenTrial, patience: float) -> bool:
-    """A worker on this machine can be looked for. Any is trusted for `patience` seconds at most."""
+    """Whether a trial's worker still seems to be running it.
+
+    One on this machine is looked for among the processes. None is trusted for more than `patience`
+    seconds.
+    """
     if trial.state != TrialState.RUNNING:
         return False
     if "started" not in trial.user_attrs:  # it was asked for a moment ago, or its worker died then
@@ -176,7 +189,7 @@ def _is_alive(trial: FrozenTrial, patience: float) -> bool:
 
 
 def _identity(process: psutil.Process) -> list[float]:
-    """A restarted container gives out the same numbers again, so a number is not enough."""
+    """A process's id and start time. The id alone comes again in a restarted container."""
     return [process.pid, round(process.create_time())]
 
 

@@ -117,9 +117,9 @@ def _build(
     model: torch.nn.Module,
     parameters: list[torch.nn.Parameter],
 ) -> list[torch.optim.Optimizer]:
-    """A class that takes only matrices, as torch's Muon does, gets AdamW beside it for the rest.
+    """Build an entrant's optimisers: its own, and AdamW beside it if it takes only matrices.
 
-    Its share is the weights of the linear layers, bar the last: the head.
+    Such a class, like torch's Muon, gets the weights of all linear layers but the last, the head.
     """
     try:
         optimizer = factory(parameters)

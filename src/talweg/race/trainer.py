@@ -95,7 +95,10 @@ class Trainer:
         self._set_mode("train")
 
     def _set_mode(self, mode: Literal["train", "eval"]) -> None:
-        """Schedule-free optimisers have modes as well: they validate an average of the weights."""
+        """Switch the model to this mode, and any optimiser that has modes too.
+
+        Schedule-free optimisers do: in "eval" they put an average of the weights in the model.
+        """
         for part in (self.model, *self._stepper.optimizers):
             if switch := getattr(part, mode, None):
                 switch()

@@ -27,10 +27,10 @@ _POLL_SECONDS = 0.5
 
 @dataclass
 class Tuner:
-    """Under torchrun the first rank holds the searches, and tells the others what to run.
+    """Tunes the entrants. Under torchrun the first rank holds the searches, and directs the others.
 
     Attributes:
-        seed: Of every trial.
+        seed: The seed of every trial.
         trials: How many runs each entrant gets, from all the workers together.
         study: The file that keeps the searches.
     """

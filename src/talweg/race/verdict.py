@@ -49,7 +49,10 @@ def judge(result: "Result") -> Verdict:
 
 
 def _overlap(leader: "Standing", other: "Standing", timed: bool) -> bool:
-    """In the figure that ranks them. Those that never reach the baseline's loss go by their own."""
+    """Whether two entrants' seeds overlap in the figure that ranks them.
+
+    That is the final loss in a timed race, or if the leader never reached the baseline's loss.
+    """
     by_loss = timed or leader.share_to_baseline.median == math.inf
 
     def figure(standing: "Standing") -> "Spread":

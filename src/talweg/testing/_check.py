@@ -64,7 +64,7 @@ def check_rule(rule: Rule, *, frameworks: Sequence[str] | None = None) -> None:
 
 
 def _cases(framework: str) -> Iterator[tuple[Callable[[Rule, str], None], str]]:
-    """Keras has float64 for certain only on TensorFlow."""
+    """Each check with each of a framework's paths. Keras gets float64 only on TensorFlow."""
     checks: Sequence[Callable[[Rule, str], None]] = (*_IN_FLOAT32, *_IN_FLOAT64)
     if framework == "keras":
         import keras

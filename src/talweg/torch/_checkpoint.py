@@ -91,10 +91,10 @@ def _must_be_portable(executor: Executor) -> bool:
 
 
 def _pack(entry: Entry, table: ParameterState, portable: bool) -> dict[str, Any]:
-    """Put a table into its saved form, and give what the record says of that.
+    """Put a table into its saved form, and return what the record must say to read it back.
 
-    Codes in another order than the usual are decoded too, since a file may not keep strides.
-    Portable state goes to the CPU array by array, to spare the device.
+    8-bit codes that are not contiguous are decoded too, since a file may not keep strides. Portable
+    state goes to the CPU array by array, to spare the device.
     """
     record: dict[str, Any] = {}
     for key in [key for key in entry.state if key in table and not is_scales(key)]:
@@ -110,7 +110,10 @@ def _pack(entry: Entry, table: ParameterState, portable: bool) -> dict[str, Any]
 
 
 def compact(table: Any) -> Any:
-    """A parameter's state in the same memory, but so that a copy or a pickle takes no more."""
+    """A parameter's state as views that cover only their own memory.
+
+    A copy or a pickle of it then does not take along the whole bucket that a slot lies in.
+    """
     if not isinstance(table, dict):
         return table
     return {
@@ -172,7 +175,10 @@ def place_others(table: ParameterState, entry: Entry, param: Tensor) -> None:
 def _differences(
     entry: Entry, table: ParameterState, was: Any, source: Mapping[str, Any] | None, names: set[str]
 ) -> Iterator[str]:
-    """Keys that others kept in the state are passed over. Format 1 had none."""
+    """Yield each reason why a saved table cannot be this entry's state.
+
+    Keys that wrappers kept in the state are passed over. Format 1 had none.
+    """
     if source is not None:
         if "step" in table:
             yield from foreign.differences(source, entry.rule)
@@ -218,7 +224,7 @@ def _gather(executor: Executor) -> Iterator[tuple[int, dict[str, Tensor]]]:
 
 
 def _merge(group: Group, saved: Mapping[str, Any], rule: Rule, lr_is_factor: bool) -> Group:
-    """The saved numbers come back, and so do schedulers' notes; the rule's form is ours."""
+    """The group with the saved numbers and schedulers' notes. Its other settings stay."""
     merged = dict(group)
     for key, value in saved.items():
         ours = key in rule.setting_types() and not (
@@ -232,7 +238,10 @@ def _merge(group: Group, saved: Mapping[str, Any], rule: Rule, lr_is_factor: boo
 
 
 def _is_number_for(rule: Rule, key: str, value: Any) -> bool:
-    """Whole numbers, such as a block size, shape the state and are no such setting."""
+    """Whether a saved value is a number that may replace this setting.
+
+    A whole number, such as a block size, shapes the state and may not be replaced.
+    """
     takes_numbers = key == "lr" or isinstance(getattr(rule, key), float | tuple)
     return takes_numbers and isinstance(value, Real | tuple | list | Tensor)
 

@@ -16,10 +16,10 @@ from talweg.torch._ignored import IgnoredSettings
 Group: TypeAlias = dict[str, Any]
 
 SCHEDULES = "talweg_schedules"
-"""In a group that was given schedules of its own, or numbers in place of the recipe's: those."""
+"""The key under which a group keeps its own schedules, and its numbers for scheduled settings."""
 
 STEP = "talweg_step"
-"""In each group, if the recipe depends on it: the run's step when the group was last there."""
+"""The key under which a group keeps the run's step as it last saw it, if the recipe needs that."""
 
 _ABSENT = object()
 
@@ -27,9 +27,10 @@ _ABSENT = object()
 class GroupRules:
     """The rule of each group, which follows from that group's dict alone.
 
-    A group's "lr" is the rate before the recipe's schedule, or a factor on the rule's rate where
-    that is a schedule itself. Overrides with a rate of their own follow changes of it in proportion
-    to `base_lr`.
+        rate = the group's "lr" × the recipe's schedule(step)
+
+    If the rule's own `lr` is a schedule, the group's "lr" is a factor on it that starts at 1. An
+    override with a rate of its own is multiplied by the group's "lr" over `base_lr`.
     """
 
     def __init__(self, recipe: Recipe, base_lr: float | None = None) -> None:
@@ -53,7 +54,10 @@ class GroupRules:
         return new
 
     def admit(self, given: Mapping[str, Any], index: int) -> Group:
-        """A new group, checked and completed. Its schedules move out of the way of schedulers."""
+        """Check a new group, and complete it with the rule's settings.
+
+        Any schedules in it move under `SCHEDULES`, since torch's schedulers expect numbers.
+        """
         main, known = self.recipe.rule, self.recipe.rule.setting_types()
         self.ignored.admit(given, index)
         foreign.check_group(given, main)

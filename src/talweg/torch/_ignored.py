@@ -49,7 +49,11 @@ class IgnoredSettings:
         self.check(rules)
 
     def check(self, rules: Sequence[Rule]) -> None:
-        """Overrides follow a group's rate. A table is meant to hide a setting from some members."""
+        """Warn of a group's setting that an override keeps from the parameters it was meant for.
+
+        The rate is exempt, since overrides follow it. So is a setting that a table hides from only
+        some of the group's members, which is what tables are for.
+        """
         for route, names in self._overridden.items():
             for key in self._known if route.group < len(rules) else ():
                 if key == "lr" or (key, "hidden") in self._warned:

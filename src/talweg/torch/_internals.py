@@ -52,7 +52,7 @@ def has_hooks(optimizer: torch.optim.Optimizer) -> bool:
 
 
 def version(x: Tensor) -> object:
-    """Changes when the tensor is written to, and without torch's counter at every call."""
+    """A value that changes when the tensor is written to, or always if torch has no counter."""
     return getattr(x, "_version", object())
 
 

@@ -37,7 +37,10 @@ class Known(NamedTuple):
 
 
 def known_parameters(model: nn.Module) -> dict[int, Known]:
-    """By the `id` of each tensor. A weight that an embedding shares is an embedding."""
+    """What the modules' types say of each tensor, by its `id`.
+
+    A weight that an embedding shares is an embedding.
+    """
     found: dict[int, Known] = {}
     heads: list[tuple[nn.Module, str]] = []
     for module in model.modules():
@@ -94,7 +97,7 @@ def _of_weight(module: nn.Module, weight: Tensor) -> Known | None:
 
 
 def _of_bare(module: nn.Module, tensor: Tensor) -> Known | None:
-    """Most of transformers' fused experts say which way round they are."""
+    """What a module's class says of a tensor that is no layer's weight, like fused experts."""
     reason = _reason(type(module).__name__)
     if type(module).__name__.endswith("PositionBias"):
         return Known("embedding", None, reason)

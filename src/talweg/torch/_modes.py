@@ -10,7 +10,7 @@ import torch
 
 
 def refuse_graph_capture() -> None:
-    """A step's rate and counts are computed on the host, which a replayed graph never visits."""
+    """Raise inside a CUDA graph's capture: a replay would not recompute the rate and counts."""
     if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
         raise RuntimeError(
             "talweg's step cannot be captured in a CUDA graph: every replay would reuse this "

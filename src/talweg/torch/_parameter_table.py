@@ -114,7 +114,7 @@ class ParameterTable:
         return {i: (p.role, p.layout.axes, p.layout.parts) for i, p in enumerate(self._routed)}
 
     def entries(self, rules: GroupRules, tables: Sequence[ParameterState]) -> dict[int, Entry]:
-        """By position. A frozen parameter has none until it gets a gradient."""
+        """The entry of each trained parameter, by position. A frozen one waits for a gradient."""
         rows = enumerate(zip(self.params, tables, strict=True))
         trained = (
             i for i, (x, table) in rows if x.requires_grad or "step" in table or x.grad is not None
@@ -146,7 +146,7 @@ class ParameterTable:
         self._routes = find_routes(self._recipe, self._routed)
 
     def _rerouted(self, parameter: Parameter, routing: Routing) -> Parameter:
-        """What the user says of a parameter holds, and state that contradicts it is refused."""
+        """The parameter with this routing, except where the user's `roles` or `layouts` differ."""
         role, axes, parts = routing
         if len(axes) != len(parameter.shape):
             return parameter
@@ -177,7 +177,7 @@ class ParameterTable:
         return found
 
     def _describe_newcomers(self, added: Mapping[Tensor, Parameter | None]) -> None:
-        """Two models' parameters may have one name. The later then goes by its place too."""
+        """Describe the tensors that are new. A name that is taken gets "#" and the place added."""
         taken = {parameter.name for parameter in self.described}
         named = self._given_names()
         for param in (*added, *self.params):
@@ -193,7 +193,10 @@ class ParameterTable:
                 self.described.append(parameter)
 
     def _refuse_flattened(self, strangers: Sequence[Tensor]) -> None:
-        """FSDP1 and ZeRO-3 mark their flat pieces. ZeRO-1 and -2 just put them into the groups."""
+        """Raise if a parameter is a flat shard, and the recipe needs whole tensors.
+
+        FSDP1 and ZeRO-3 mark their flat pieces. ZeRO-1 and -2 just put them into the groups.
+        """
         recipe, present = self._recipe, {self.places[param] for param in self.params}
         rules = all_rules(recipe).values()
         needs = [rule.title for rule in rules if rule.view(Layout((2, 2), "oi"))]

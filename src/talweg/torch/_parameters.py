@@ -32,7 +32,7 @@ def survey(
 
 
 def of_model(model: nn.Module) -> dict[Tensor, Parameter]:
-    """Names are those of the bare model, without what DDP or `torch.compile` puts before them."""
+    """Describe a model's parameters, named without what DDP or `torch.compile` puts in front."""
     while (inner := unwrap(model)) is not model:
         model = inner
     known, names = known_parameters(model), _names(model.named_parameters(remove_duplicate=False))
@@ -40,7 +40,7 @@ def of_model(model: nn.Module) -> dict[Tensor, Parameter]:
 
 
 def of_named(pairs: Iterable[tuple[str, Tensor]]) -> dict[Tensor, Parameter]:
-    """A tensor that comes twice is tied, and goes by both names."""
+    """Describe named parameters. A tensor that comes twice is tied, and goes by both names."""
     return {x: _describe(aliases, x, _UNKNOWN) for x, aliases in _names(pairs).items()}
 
 
@@ -66,7 +66,7 @@ def unwrap(model: nn.Module) -> nn.Module:
 
 
 def as_it_is_now(parameter: Parameter, tensor: Tensor) -> Parameter:
-    """A description, after `.to()`, a resizing and the like."""
+    """The description with the tensor's present shape, type and device, as after `.to()`."""
     shape, dtype, device = tuple(tensor.shape), xp.dtype(tensor), str(tensor.device)
     if len(shape) != len(parameter.shape):
         raise ValueError(

@@ -42,7 +42,10 @@ def to_record(training: Training, in_backward: bool) -> dict[str, Any]:
 
 
 def from_record(record: dict[str, Any], process_group: Any = None) -> Training:
-    """Without a `process_group`, it rejoins the default one if that has the ranks that it had."""
+    """The inverse of `to_record`.
+
+    Without a `process_group`, the run rejoins the default one if that has the ranks that it had.
+    """
     check_version(record["version"], "the pickled optimiser")
     ranks, recipe, damage = record["ranks"], record["recipe"], None
     if ranks and process_group is None:

@@ -115,7 +115,7 @@ class Pruner:
         return {key: x for key, x in vars(self).items() if key != "_nonzero"}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        """A pickle of format 1 has one `_hook`, or None."""
+        """Restore from a pickle. One of format 1 has a single `_hook`, or None, for `_hooks`."""
         vars(self).update({"_hooks": list(filter(None, [state.pop("_hook", None)]))} | state)
         weights = list(self._weights.values())
         self._nonzero = NonzeroCounts(self._weights, Collectives.find(None, weights))
@@ -192,7 +192,7 @@ def _whole(x: Tensor) -> Tensor:
 
 
 def _innermost(optimizer: Any) -> Any:
-    """Accelerate and Lightning hand out wrappers, which have no hooks of their own."""
+    """The optimiser inside any wrappers of Accelerate or Lightning, which have no hooks."""
     while isinstance(inner := getattr(optimizer, "optimizer", None), torch.optim.Optimizer):
         optimizer = inner
     return optimizer

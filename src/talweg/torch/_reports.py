@@ -44,7 +44,10 @@ def explain(training: Training, executor: Executor, groups: Sequence[Group]) -> 
 
 
 def _weight_scale(training: Training, executor: Executor) -> float:
-    """Before the first step, what it would measure, unless that needs other ranks or values."""
+    """The rms that an `auto_rate` follows, or 0 if there is none or it is not known.
+
+    Before the first step it is measured here, unless the weights are sharded or have no values.
+    """
     params, known = executor.params, training.counter.run.get(weight_scale.KEY)
     if known != 0 or any(x.is_meta for x in params):
         return float(known or 0)

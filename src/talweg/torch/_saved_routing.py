@@ -33,7 +33,7 @@ def as_saved(
 
 
 def warn_of_differences(table: ParameterTable, rules: GroupRules) -> None:
-    """Where a new run would train a parameter in another way."""
+    """Warn if a new run would train a parameter otherwise than the saved routing does."""
     fresh = table.keeping({})
     positions = (at for at, x in enumerate(table.params) if table.places[x] in table.kept)
     pairs = [(table.entry(at, rules), fresh.entry(at, rules)) for at in positions]
@@ -51,7 +51,7 @@ def _of_format_1(
     saved: Mapping[int, Record],
     states: Sequence[ParameterState],
 ) -> dict[int, Routing]:
-    """That format has each rule and its blocks, which tell what the routing of its day made."""
+    """Work out the routing of a run in format 1, which saved only each rule and its blocks."""
     names = {table.places[table.params[at]]: record["name"] for at, record in saved.items()}
     then = [
         replace(p, names=(names.get(place, p.name), *p.names[1:]))
@@ -76,12 +76,15 @@ def _of_format_1(
 
 
 def _had_a_type(parameter: Parameter) -> bool:
-    """Embeddings and norms were known by their layers then too."""
+    """Whether format 1 knew this parameter by its layer, as it did embeddings and norms."""
     return parameter.role in ("embedding", "vector") and parameter.path[-1] == "weight"
 
 
 def _candidates(now: Parameter, hides_axes: bool, *then: Parameter) -> Iterator[Routing]:
-    """Today's routing comes first, unless pruning went by axes that the record does not show."""
+    """The routings that a parameter may have had in format 1, the likeliest first.
+
+    That is today's, unless pruning went by axes that the record does not show.
+    """
     transposed = "io" + "k" * (len(now.shape) - 2)
     layouts = [now.layout.axes, *(p.layout.axes for p in then), transposed]
     if hides_axes:

@@ -13,9 +13,10 @@ from talweg.torch._distributed.collectives import Collectives
 
 
 class NonzeroCounts:
-    """Whole tensors are counted when they are read.
+    """Counts the weights of each pruned tensor that are not zero.
 
-    Shards are counted at each step, where all ranks take part, so that one rank can read alone.
+    Whole tensors are counted when they are read. Shards are counted at each step, where all ranks
+    take part, so that one rank can read alone.
     """
 
     def __init__(self, weights: Mapping[str, Tensor], collectives: Collectives | None) -> None:

@@ -173,5 +173,5 @@ def _rows(rows: slice, examples: int, x: Any) -> Any:
 
 
 def _plain(batch: Batch) -> Batch:
-    """Tokenisers return mappings that torch cannot look into."""
+    """The batch, as a dict if it is another mapping, since torch cannot walk a tokeniser's."""
     return dict(batch) if isinstance(batch, Mapping) else batch

@@ -10,7 +10,10 @@ from talweg.ops import Array
 
 
 def _widened(function: Callable[[Array], Array]) -> Callable[[Array], Array]:
-    """In half precision JAX rounds every intermediate, and eˣ and GELU's x³ overflow."""
+    """Wrap an activation so that it computes half precision in float32.
+
+    Otherwise JAX rounds every intermediate, and eˣ and GELU's x³ overflow.
+    """
 
     def kernel(x: Array) -> Array:
         half = x.dtype in (jnp.float16, jnp.bfloat16)

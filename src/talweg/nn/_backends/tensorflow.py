@@ -9,7 +9,10 @@ from talweg.ops import Array
 
 
 def _widened(function: Callable[[Array], Array]) -> Callable[[Array], Array]:
-    """In half precision TensorFlow rounds every intermediate, and GELU's x³ overflows."""
+    """Wrap an activation so that it computes half precision in float32.
+
+    Otherwise TensorFlow rounds every intermediate, and GELU's x³ overflows.
+    """
 
     def kernel(x: Array) -> Array:
         half = x.dtype in (tf.float16, tf.bfloat16)

@@ -34,7 +34,7 @@ class Collectives:
 
     @classmethod
     def find(cls, group: Any, params: Sequence[Tensor]) -> "Collectives | None":
-        """Those of the given group, or else of the parameters' largest mesh."""
+        """The collectives of the given group, or else of the parameters' largest mesh, or None."""
         replicates = group is not None
         meshes: list[Any] = [p.device_mesh for p in params if shards.is_sharded(p)]  # type: ignore[attr-defined]
         if group is None and meshes:

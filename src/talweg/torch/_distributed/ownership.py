@@ -27,7 +27,10 @@ class Transfer(NamedTuple):
 
 
 class Ownership:
-    """`owners` has a rank for each entry that one rank updates for all."""
+    """Chooses the rank that updates each matrix for all, and moves arrays to it and back.
+
+    `owners` has that rank, by the index of the entry.
+    """
 
     def __init__(
         self,
@@ -167,5 +170,5 @@ def balance(costs: Mapping[int, int], ranks: int, settled: Mapping[int, int]) ->
 
 
 def _cost(entry: Entry) -> int:
-    """In proportion to the products with each side, and the decompositions of both."""
+    """A number in proportion to a matrix rule's work on this entry, for balancing the ranks."""
     return sum(n * (r + c) * (r * r + c * c) for n, *_, r, c in entry.stacks)

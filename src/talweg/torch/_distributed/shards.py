@@ -49,7 +49,7 @@ def reshard(model: torch.nn.Module) -> None:
 
 
 def _on_its_mesh(x: Any) -> Any:
-    """An offloaded DTensor is on the CPU, where its mesh's collectives cannot reach it."""
+    """A DTensor moved to its mesh's device. Collectives cannot reach one that is offloaded."""
     kind = x.device_mesh.device_type
     return x if x.device.type == kind else x.to(kind)
 

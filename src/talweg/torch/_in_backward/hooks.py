@@ -25,11 +25,17 @@ if TYPE_CHECKING:
 _ACTIVE: "weakref.WeakSet[BackwardHooks]" = weakref.WeakSet()
 
 _WARY_STEPS = 3
-"""A scaler and `grad.data` change a gradient without a new version, and do so from the start."""
+"""For this many steps at the start, the gradients' values are checked as well as their versions.
+
+A scaler and `grad.data` change a gradient without a new version, but do so from the first step.
+"""
 
 
 class BackwardHooks:
-    """They last as long as the optimiser that owns them, and do not keep it alive."""
+    """The hooks on an optimiser's parameters, which update them as their gradients arrive.
+
+    They last as long as the optimiser that owns them, and do not keep it alive.
+    """
 
     def __init__(self, optimizer: "Optimizer", heads: Sequence[nn.Module]) -> None:
         self._optimizer: Optimizer = weakref.proxy(optimizer)
@@ -123,7 +129,7 @@ class BackwardHooks:
             self._accumulating = before
 
     def close(self, caller: str) -> None:
-        """Before something that needs a whole step: give up an open one, if it has not written."""
+        """Abandon an open step for `caller`, which needs a whole one. Raise if it has written."""
         if self._step and self._step.has_written:
             self._optimizer._training.counter.check_whole()
             raise RuntimeError(

@@ -1,4 +1,4 @@
-"""What cannot be right inside the backward pass, and is known before any weight changes."""
+"""Refuses what `in_backward` cannot serve, where that is known before any weight changes."""
 
 from collections.abc import Iterable
 
@@ -35,7 +35,7 @@ def check_recipe(recipe: Recipe) -> None:
 
 
 def check_alone(process_group: object, params: Iterable[Tensor]) -> None:
-    """A model may be wrapped at any time and leave no trace here, so any other rank is too many."""
+    """Raise if the run has other ranks at all, since DDP may wrap the model unnoticed."""
     if any(map(shards.is_sharded, params)):
         raise refusal("FSDP2 or other DTensors, whose gradients are reduced after they arrive")
     if process_group is not None or world_size() > 1:

@@ -19,7 +19,7 @@ def find(model: nn.Module) -> list[nn.Linear]:
 
 
 class AddInPlace:
-    """A forward hook for a tied head. It changes no number."""
+    """A forward hook that lets autograd add to a tied head's gradient in place."""
 
     def __call__(self, head: nn.Module, _: object, output: Tensor) -> None:
         if torch.compiler.is_compiling() or not isinstance(output, Tensor):
@@ -38,6 +38,6 @@ class AddInPlace:
 
 
 def _as_no_view(grads: tuple[Tensor | None], _: object) -> tuple[Tensor] | None:
-    """A gradient that will itself be differentiated has to stay in its graph."""
+    """The gradient as a tensor that is no view, unless it must stay in a graph of its own."""
     (grad,) = grads
     return None if type(grad) is not Tensor or torch.is_grad_enabled() else (grad.data,)

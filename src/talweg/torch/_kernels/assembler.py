@@ -144,7 +144,7 @@ class Assembly:
         scale: float = 1,
         keep: float = 0,
     ) -> None:
-        """A symmetric one is computed band by band as far as the diagonal, and then mirrored."""
+        """Emit a matrix product. A symmetric one is computed up to the diagonal, and mirrored."""
         bands, depth = max(out.rows // _BAND, 1) if symmetric else 1, range(a.columns)
         edges = [out.rows * band // bands for band in range(bands + 1)]
         for start, stop in itertools.pairwise(edges):
@@ -176,13 +176,13 @@ class Assembly:
         self._emit("sum_rows" if axes[0] == 2 else "sum_columns", x._replace(place=total), x)
 
     def _pointwise(self, op: str, out: Matrix, args: Sequence[Matrix]) -> None:
-        """A single long row is quicker, where no operand is repeated by row or by column."""
+        """Emit a pointwise operation, as one long row where no operand is broadcast by line."""
         if all(x[1:3] in (out[1:3], (1, 1)) for x in args):
             out, args = _flat(out), list(map(_flat, args))
         self._emit(op, out, *map(_broadcast, args))
 
     def _upright(self, x: Matrix) -> Matrix:
-        """With its rows contiguous."""
+        """The matrix with its rows contiguous, which takes a copy if it is transposed."""
         if x.transposed:
             self._emit("copy", copy := self._allocate(x.rows, x.columns), x)
         return copy if x.transposed else x
@@ -193,7 +193,7 @@ class Assembly:
         self._rows.append([*head, *itertools.chain(*places), *parameters])
 
     def _allocate(self, rows: int, columns: int) -> Matrix:
-        """Memory that was released last is taken first, since it is still in the cache."""
+        """Take scratch memory, first what was released last, since that is still in the cache."""
         if free := self._free.get(rows * columns):
             offset = free.pop()
         else:
@@ -216,7 +216,7 @@ def _flat(x: Matrix) -> Matrix:
 
 
 def _broadcast(x: Matrix) -> Matrix:
-    """An axis of length 1 has stride 0."""
+    """The matrix with a stride of 0 on each axis of length 1, so that it repeats along it."""
     strides = {"row_stride": x.stride * (x.rows > 1), "column_stride": int(x.columns > 1)}
     return x._replace(place=x.place._replace(**strides))
 

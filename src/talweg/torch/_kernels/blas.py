@@ -12,7 +12,7 @@ import torch
 T = TypeVar("T")
 
 ARGUMENTS = 10
-"""How many of sgemm's are no matrices. Each is passed as the address of a word of its own."""
+"""How many of sgemm's arguments are not matrices. Each is passed as the address of a word."""
 
 
 def arguments(

@@ -77,10 +77,10 @@ def build(kernel: Kernel, device: torch.device) -> Launcher:
 
 
 def source(kernel: Kernel) -> str:
-    """Each thread runs this function, and claims tiles until none is left.
+    """The source of a kernel's function, which each thread runs until no tile is left to claim.
 
-    Its block has the next tile to claim, the number of tiles, their address, the table's, and those
-    of the direct operands.
+    Its argument is a block of words: the next tile to claim, the number of tiles, their address,
+    the table's, and those of the direct operands.
     """
     levels, code = kernel.levels(), _Code()
     for index, line in enumerate(kernel.lines):
@@ -152,9 +152,10 @@ def _add_sums(kernel: Kernel, code: _Code) -> None:
 
 
 def _strip_by_strip(kernel: Kernel, code: _Code) -> list[str]:
-    """Several loops over each strip. The last does what needs the strip's largest values.
+    """The code for a row of 8-bit state: several loops over each strip.
 
-    What one loop takes from another waits on the stack, and so stays in the nearest cache.
+    The last loop does what needs the strip's largest values. What one loop takes from another waits
+    on the stack, and so stays in the nearest cache.
     """
     lines, levels, late = kernel.lines, kernel.levels(), set[int]()
     for index, line in enumerate(lines):
@@ -205,7 +206,7 @@ def _strip_by_strip(kernel: Kernel, code: _Code) -> list[str]:
 
 
 def _short_chains(kernel: Kernel, todo: set[int]) -> Iterator[set[int]]:
-    """These lines in turns, cut before a root and before a rounding.
+    """Divide these lines among several loops, cut before a root and before a rounding.
 
     In one long chain of slow operations, a core cannot reach the next elements while it waits.
     """
@@ -234,7 +235,7 @@ class _Loop(NamedTuple):
 
     @classmethod
     def of(cls, kernel: Kernel, own: set[int], results: set[int]) -> Self:
-        """Noise and absolute values cost less to find again than to keep."""
+        """The loop for these lines. It redoes noise and absolute values, which is cheapest."""
         levels, lines = kernel.levels(), kernel.lines
         wanted = results | {arg for i in own for arg in lines[i].args}
         own = own | {i for i in wanted if lines[i].op in ("noise", "abs")}
@@ -251,7 +252,7 @@ class _Loop(NamedTuple):
 
 
 def _prefetches(kernel: Kernel) -> Iterator[str]:
-    """The last loop reads no memory, which would lie idle unless it is asked for later strips."""
+    """Code that prefetches later strips during the last loop, when memory would lie idle."""
     for index, (kind, dtype, by_strip) in enumerate(kernel.operands):
         if kind in ("scattered", "gathered") and not by_strip:
             for offset in range(0, STRIP, _CACHE_LINE // getattr(torch, dtype).itemsize):

@@ -93,7 +93,7 @@ def build(kernel: Kernel, device: torch.device) -> Launcher:
 
 
 def warps(kernel: Kernel) -> int:
-    """Sixteen rows of whole strips take twice the threads, which leaves each eight elements."""
+    """How many warps a program has, so that each thread takes eight elements at a time."""
     return 8 if kernel.has_strips and not kernel.flat else 4
 
 
@@ -108,8 +108,9 @@ def define(kernel: Kernel) -> Any:
 
 
 def source(kernel: Kernel) -> str:
-    """Each program sweeps its tile with 128-bit accesses if it is aligned, or element by element.
+    """The source of a kernel for Triton.
 
+    Each program sweeps its tile with 128-bit accesses if it is aligned, or else element by element.
     Each tile is checked, so a gradient at an odd place in DDP's bucket slows only itself.
     """
     names = arguments(kernel)
@@ -135,7 +136,7 @@ def _passed(kernel: Kernel) -> str:
 
 
 def _choose_sweep(kernel: Kernel) -> list[str]:
-    """A tile is aligned if every row of every operand is a whole number of wide accesses."""
+    """The code that picks a tile's sweep, by whether its rows are whole wide accesses."""
     swept = _swept(kernel)
     narrow = any(kernel.operands[index].dtype in _NARROW for index in swept)
     run, (_, columns) = 8 if narrow else 4, _block(kernel)
@@ -156,7 +157,7 @@ def _choose_sweep(kernel: Kernel) -> list[str]:
 
 
 def _sweep(kernel: Kernel) -> list[str]:
-    """The compiler is told that addresses are multiples of `BYTES`, and lengths of `RUN`."""
+    """The code that walks a tile. Addresses are multiples of `BYTES`, and lengths of `RUN`."""
     rows, _ = _block(kernel)
     before = [f"real: tl.constexpr = tl.{kernel.dtype}", "number_stride = tl.load(table + 1)"]
     for name in TILE_FIELDS:

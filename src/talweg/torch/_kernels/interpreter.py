@@ -64,7 +64,7 @@ WORDS = _PARAMETERS + blas.ARGUMENTS
 
 
 def source(operations: Collection[str]) -> str:
-    """With a case for each of these operations only, which keeps the compilation short."""
+    """The interpreter's source, with only these operations, so that it compiles quickly."""
     cases = []
     for name in (name for name in OPERATIONS if name in operations):
         cases += [f"if operation == {OPERATIONS.index(name)}:", *indent(_case(name))]
@@ -97,7 +97,7 @@ def source(operations: Collection[str]) -> str:
 
 
 def _decode(name: str, place: int) -> Iterator[str]:
-    """Its address in bytes, and its two strides."""
+    """The code that reads one of an instruction's places: its address and its two strides."""
     array, offset, block_stride, row, column = (
         f"words[{3 + place * len(Place._fields) + field}]" for field in range(len(Place._fields))
     )

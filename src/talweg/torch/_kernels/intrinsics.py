@@ -65,7 +65,7 @@ def _add_in_any_order(_: Any, a: Any, b: Any) -> Any:
 
 @intrinsic
 def _call_sgemm(_: Any, function: Any, words: Any, a: Any, b: Any, c: Any) -> Any:
-    """Of addresses: the function's, that of the `words` from `blas.arguments`, the matrices'."""
+    """Call sgemm, given its address, that of the `blas.arguments`, and those of A, B and C."""
 
     def emit(context: Any, builder: Any, _: Any, args: Any) -> None:
         function, words, a, b, c = args
@@ -80,7 +80,7 @@ def _call_sgemm(_: Any, function: Any, words: Any, a: Any, b: Any, c: Any) -> An
 
 @intrinsic
 def _prefetch(_: Any, pointer: Any, index: Any) -> Any:
-    """A hint, which may point past the end of an array."""
+    """Ask the processor to fetch an element, which may lie past the end of its array."""
 
     def emit(context: Any, builder: Any, _: Any, args: Any) -> None:
         place = builder.bitcast(builder.gep(args[0], [args[1]]), cgutils.voidptr_t)
@@ -107,7 +107,7 @@ def _widen_bfloat16(builder: Any, bits: Any) -> Any:
 
 
 def _narrow_bfloat16(builder: Any, x: Any) -> Any:
-    """To the nearest, ties to even."""
+    """Round a float32 to the bits of the nearest bfloat16, with ties to even."""
     bits = builder.bitcast(x, _I32)
     half = builder.add(builder.and_(builder.lshr(bits, _I32(16)), _I32(1)), _I32(0x7FFF))
     rounded = builder.lshr(builder.add(bits, half), _I32(16))
@@ -124,7 +124,7 @@ def _narrow_float16(builder: Any, x: Any) -> Any:
 
 
 def _narrow_to_byte(builder: Any, x: Any) -> Any:
-    """Of a whole number that fits, with or without a sign."""
+    """Convert a float to a byte. It must be a whole number that fits, with or without a sign."""
     return builder.trunc(builder.fptosi(x, _I32), _I8)
 
 
@@ -143,7 +143,10 @@ def _exponent_alone(builder: Any, x: Any) -> Any:
 
 
 def _larger_bits(builder: Any, largest: Any, x: Any) -> Any:
-    """Positive floats have the order of their bits, whose maximum LLVM is free to vectorise."""
+    """The larger of `largest` and the bits of `x`, a maximum that LLVM is free to vectorise.
+
+    Positive floats have the same order as their bits.
+    """
     bits = builder.bitcast(x, _I32)
     return builder.select(builder.icmp_signed(">", bits, largest), bits, largest)
 
@@ -175,7 +178,10 @@ def _set_mode(builder: Any, mode: Any) -> Any:
 
 
 def _flush_denormals(builder: Any) -> Any:
-    """A decayed moment is denormal for a long time, and costs an x86 up to 100 times as much."""
+    """Have the processor treat denormals as zero, and return its earlier mode.
+
+    A decayed moment is denormal for a long time, and costs an x86 up to 100 times as much.
+    """
     mode = _control(builder, "llvm.x86.sse.stmxcsr", _I32(0))
     _set_mode(builder, builder.or_(mode, _I32(_FLUSH_TO_ZERO)))
     return mode

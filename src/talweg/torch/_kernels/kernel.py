@@ -59,7 +59,7 @@ class Write(NamedTuple):
 
 
 class Level(IntEnum):
-    """What a value stays the same for."""
+    """How often a value changes: once a launch, a tile, a row, a strip or an element."""
 
     LAUNCH, TILE, ROW, STRIP, ELEMENT = range(5)
 

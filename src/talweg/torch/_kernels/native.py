@@ -86,7 +86,7 @@ def _machine() -> Any:
 
 
 def _key(source: str) -> str:
-    """Covers everything that the code depends on, so that machines can share a folder."""
+    """A kernel's name in the cache. It covers all that the code depends on, the machine too."""
     llvm = _llvm()
     machine = (llvm.get_process_triple(), llvm.get_host_cpu_name(), _machine_features().flatten())
     files = (Path(__file__).with_name(name) for name in ("intrinsics.py", "blas.py"))
@@ -117,7 +117,7 @@ def _read(path: Path) -> bytes | None:
 
 
 def _write(path: Path, code: bytes) -> None:
-    """In one move, since other processes may be reading or writing. A failure costs only time."""
+    """Cache a kernel in one move, since other processes share the folder. Errors are ignored."""
     with suppress(OSError):
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=path.parent) as folder:

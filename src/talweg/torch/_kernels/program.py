@@ -62,7 +62,11 @@ class Program:
     def prepare(
         self, count: int, addresses: Mapping[Hashable, Words], number: Callable[[Any], Any]
     ) -> Prepared:
-        """For `count` tensors, from the `addresses` of the scattered inputs and each `number`."""
+        """Compute the numbers and build the launch tables for `count` tensors.
+
+        `addresses` has those of the scattered inputs, and `number` gives each input number by its
+        key.
+        """
         values = {index: number(key) for index, key in self._numbers.items()}
         for index in self._on_host:
             _, args, static = self._fusion.nodes[index][:3]

@@ -23,7 +23,7 @@ LARGEST_BLOCK = 2**16
 
 
 class SmallBlocks:
-    """Its table needs the `scattered` inputs and the `numbers`."""
+    """Runs a fusion on the interpreter. Its table needs the `scattered` inputs and `numbers`."""
 
     def __init__(self, fusion: Fusion, sgemm: int) -> None:
         nodes = fusion.nodes
@@ -38,7 +38,7 @@ class SmallBlocks:
 
     @classmethod
     def of(cls, fusion: Fusion) -> Self | None:
-        """None unless the blocks are small, and the interpreter has all their operations."""
+        """One for this fusion, or None if its blocks are large or an operation is not supported."""
         small = not fusion.trace.flat and math.prod(fusion.shape[1:]) <= LARGEST_BLOCK
         if not small or fusion.in_place or not (sgemm := blas.sgemm()):
             return None

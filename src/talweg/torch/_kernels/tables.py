@@ -19,7 +19,10 @@ _HEADER = 2
 
 
 class LaunchTable:
-    """A number is a float, or an array with one for each of the `count` tensors."""
+    """The addresses and the numbers that one launch reads.
+
+    A number is a float, or an array with one for each of the `count` tensors.
+    """
 
     __slots__ = ("address", "device", "memory", "words")
 
@@ -53,7 +56,7 @@ def number_word(lists: int | str, index: int) -> str:
 
 
 def upload_tables(tables: Sequence[LaunchTable]) -> None:
-    """One copy for each device."""
+    """Send the tables to their devices, in one copy for each device."""
     for device in {table.device for table in tables}:
         batch = [table for table in tables if table.device == device]
         memory = upload(np.concatenate([np.frombuffer(x.words, np.int64) for x in batch]), device)

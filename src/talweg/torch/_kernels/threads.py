@@ -59,7 +59,10 @@ def each(tasks: Sequence[Callable[[], T]]) -> list[T]:
 
 @functools.cache
 def _openmp() -> Callable[[Any, int, int, int], None] | None:
-    """torch's own team of threads, which spins after each operation and would slow any other."""
+    """The function that runs work on torch's own OpenMP threads, or None if there is none.
+
+    Those threads spin after each operation, and would slow any others.
+    """
     with suppress(OSError, AttributeError):
         parallel = ctypes.CDLL(torch._C.__file__).GOMP_parallel
         parallel.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint]

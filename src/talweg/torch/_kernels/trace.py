@@ -153,7 +153,7 @@ class Trace(Ops):
         return self._accelerated
 
     def full_precision(self) -> AbstractContextManager[Ops]:
-        """Holds for all the products of the trace, which run later."""
+        """Ask for full precision in all of the trace's products, since they run only later."""
         self._original.needs_full_precision = True
         return nullcontext(self)
 
@@ -173,7 +173,7 @@ class Trace(Ops):
         return self._add(Node("noise", (self.index(seed),), (), self.nodes[like.index].shape))
 
     def strip_max(self, x: Array, scales: Array) -> Array:
-        """Whatever has a value for each strip has the full shape here. A kernel keeps it apart."""
+        """Record each strip's largest value, in the full shape. A kernel keeps one a strip."""
         return self.pointwise("strip_max", x)
 
     def over_strips(self, scales: Array, like: Array) -> Array:

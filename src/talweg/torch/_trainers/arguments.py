@@ -17,7 +17,7 @@ _OF_THE_OPTIMIZER = ("optim", "optim_args", "optim_target_modules")
 
 
 def warn_of_ignored(arguments: Any, recipe: Recipe) -> None:
-    """An argument that is at its default, or agrees with the recipe, has not been asked for."""
+    """Warn of arguments that the recipe overrules, unless they are defaults or agree with it."""
     defaults = {field.name: field.default for field in dataclasses.fields(arguments)}
     ignored = [
         f"{name}={getattr(value, 'value', value)!r} ({instead})"

@@ -99,12 +99,12 @@ class _Averaging:
 
 
 def _averaging(module: nn.Module, optimizer: Optimizer) -> _Averaging:
-    """As a callback of the package that the module is from."""
+    """An `_Averaging` that is a `Callback` of whichever Lightning package the module is from."""
     base = next(x for x in type(module).__mro__ if x.__name__ == "LightningModule")
     package = import_module(base.__module__.partition(".core")[0])
     return type("Averaging", (_Averaging, package.Callback), {})(optimizer)
 
 
 def _class_names(x: object) -> set[str]:
-    """Lightning comes as two packages, each with its own copy of every class."""
+    """The names of an object's classes, since Lightning's two packages each have their own."""
     return {base.__name__ for base in type(x).__mro__}
