@@ -1,5 +1,6 @@
 """The manual's code runs, and its links lead somewhere."""
 
+import os
 import re
 import sys
 import textwrap
@@ -9,7 +10,9 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+DOCS = ROOT / "docs"
+MANUAL = [page for page in sorted(DOCS.rglob("*.md")) if DOCS / "reference" not in page.parents]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *MANUAL]
 FENCE = re.compile(r"^( *)```(\w*).*\n((?s:.*?))^\1```", re.MULTILINE)
 LINK = re.compile(r"\]\(([^)\s]+)[^)]*\)|(?:src|href)=\"([^\"]+)\"")
 
@@ -21,8 +24,18 @@ def prose(page):
 
 
 def anchors(page):
-    titles = re.findall(r"^#+ +(.+)", prose(page), re.MULTILINE)
-    return {re.sub(r"[^\w -]", "", title.strip().lower()).replace(" ", "-") for title in titles}
+    """Those of plain headings only, since GitHub and MkDocs may spell the others differently."""
+    titles = re.findall(r"^#+ ([A-Za-z0-9]+(?: [A-Za-z0-9]+)*)$", prose(page), re.MULTILINE)
+    return {title.lower().replace(" ", "-") for title in titles}
+
+
+def links(page):
+    """The file and the anchor of each relative link."""
+    for found in LINK.finditer(re.sub(r"`[^`\n]*`", "", prose(page))):
+        link = found[1] or found[2]
+        if not re.match(r"\w+:", link):
+            path, _, anchor = link.partition("#")
+            yield Path(os.path.normpath(page.parent / path)) if path else page, anchor
 
 
 @pytest.fixture
@@ -54,10 +67,23 @@ def test_the_code_runs(page, namespace):
 
 @each_page
 def test_relative_links_lead_somewhere(page):
-    for found in LINK.finditer(re.sub(r"`[^`\n]*`", "", prose(page))):
-        link = found[1] or found[2]
-        if not re.match(r"\w+:", link):
-            path, _, anchor = link.partition("#")
-            target = page.parent / path if path else page
-            assert target.exists(), link
-            assert not anchor or target.suffix != ".md" or anchor in anchors(target), link
+    broken = []
+    for target, anchor in links(page):
+        if not target.exists():
+            broken.append(f"{target} does not exist")
+        elif page in MANUAL and DOCS not in target.parents:
+            broken.append(f"{target} is outside docs/, so the built site lacks it")
+        elif anchor and target in PAGES and anchor not in anchors(target):
+            broken.append(f"{target} has no heading of letters, digits and spaces for #{anchor}")
+    assert not broken, "\n".join(broken)
+
+
+@each_page
+def test_the_files_that_it_names_exist(page):
+    names = re.findall(r"`((?:docs|examples|src|tests)/[\w./-]+)`", prose(page))
+    assert [name for name in names if not (ROOT / name).exists()] == []
+
+
+def test_the_index_leads_to_every_page():
+    index = DOCS / "index.md"
+    assert set(MANUAL) - {target for target, _ in links(index)} <= {index}
