@@ -14,6 +14,7 @@ NAMES = (
     "memory",
     "narrow",
     "in_backward",
+    "snapshot",
     "roots",
     "pruning",
     "distributed",

@@ -27,19 +27,23 @@ from talweg.rules.naming import named_rule
 CHECKPOINTS = 20
 FAULTS = {997: torch.nan, 499: 0.0, 743: 1e6}  # each multiplies every nth gradient
 GROWTH_ALLOWED_MIB = 2
+NARROW = ("adamw:int8", "muon:int8", "lion:int8")
 
 
 def build(name: str, steps: int) -> tuple[nn.Module, tw.torch.Optimizer]:
     torch.manual_seed(0)
     features = [nn.Conv2d(1, 8, 3, stride=2), nn.ReLU(), nn.Flatten()]
-    model = nn.Sequential(*features, nn.Linear(72, 32), nn.ReLU(), nn.Linear(32, 10))
+    width = 64 if ":" in name else 32  # only 4,096 weights or more get narrow state
+    model = nn.Sequential(*features, nn.Linear(72, width), nn.ReLU(), nn.Linear(width, 10))
     ramp = tw.schedules.SparsityRamp(final=0.5, begin=steps // 4, end=3 * steps // 4)
     if name == "auto":
         return model, tw.torch.Optimizer(model, replace(tw.auto(steps), prune=tw.Prune(ramp)))
+    name, _, state_dtype = name.partition(":")
     rule = named_rule(name, {})
     rule = replace(rule, lr=0.05) if name == "sgd" else rule
     schedule = tw.schedules.Cosine(steps, warmup=steps // 100)
-    return model, tw.torch.Optimizer(model, tw.Recipe(rule, schedule, tw.Clip(), tw.Prune(ramp)))
+    recipe = tw.Recipe(rule, schedule, tw.Clip(), tw.Prune(ramp))
+    return model, tw.torch.Optimizer(model, replace(recipe, state_dtype=state_dtype or "float32"))
 
 
 def train(name: str, steps: int, file: Path, die_at: int | None = None) -> None:
@@ -94,7 +98,7 @@ def _state(run: dict[str, Any]) -> list[torch.Tensor]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("rules", nargs="*", default=[*tw.Rule._members, "auto"])
+    parser.add_argument("rules", nargs="*", default=[*tw.Rule._members, "auto", *NARROW])
     parser.add_argument("--steps", type=int, default=20_000)
     options = parser.parse_args()
     with ThreadPoolExecutor(os.cpu_count()) as pool:

@@ -281,6 +281,16 @@ def narrow_state_is_sharded_and_nothing_is_gathered():
             assert not re.search("all-gather|all-to-all|collective-permute", program)
 
 
+def a_snapshot_leaves_one_mesh_and_is_sharded_for_another():
+    optimizer, params = tw.jax.optimizer(RULES["muon"]), problem()[0]
+    before, after = (put(params, mesh_of(devices), "data") for devices in (2, 3))
+    state = jax.jit(optimizer.update)(before, optimizer.init(before), before)[1]
+    snapshot, fresh = tw.jax.export_state(state, before), optimizer.init(after)
+    moved = tw.jax.import_state(fresh, snapshot, after)
+    assert_sharded_alike(moved, fresh)
+    jax.tree.map(np.testing.assert_array_equal, moved, state)
+
+
 def assert_sharded_alike(result, expected):
     for x, like in zip(*map(jax.tree.leaves, (result, expected)), strict=True):
         assert x.sharding.is_equivalent_to(like.sharding, like.ndim), (x.sharding, like.sharding)
@@ -312,6 +322,7 @@ CHECKS = {
             sharded_state_stays_so_without_sharding_groups,
             narrow_state_is_sharded_and_nothing_is_gathered,
             refreshes_are_divided,
+            a_snapshot_leaves_one_mesh_and_is_sharded_for_another,
         )
     },
 }

@@ -47,6 +47,27 @@ def check_callbacks_scale_the_rate_and_the_schedule_applies_once(folder):
     assert optimizer.stats()["lr"] == pytest.approx(0.025 * km.SCHEDULE(3))
 
 
+def check_a_snapshot_goes_on_in_fit_and_in_keras_own_optimiser(folder):
+    data, recipe = km.batches(6, FEW), km.recipe(FEW)
+    first, second = (km.model(FEW, tw.keras.Optimizer(recipe, jit_compile=False)) for _ in "ab")
+    km.fit(first, data[:3])
+    second.set_weights(first.get_weights())
+    tw.keras.import_state(second, tw.keras.export_state(first))
+    km.fit(second, data[3:])
+    km.assert_trained(second, km.expected(recipe, data, FEW), 1e-4)
+
+    recipe = tw.preset("keras.adam", learning_rate=0.01)
+    first, second = (
+        km.model(FEW, keras.optimizers.Adam(0.01)),
+        km.model(FEW, keras.optimizers.Adam(0.01)),
+    )
+    km.fit(first, data[:3])
+    second.set_weights(first.get_weights())
+    tw.keras.import_state(second, tw.keras.export_state(first))
+    km.fit(second, data[3:])
+    km.assert_trained(second, km.expected(recipe, data, FEW), 1e-4)
+
+
 def check_accumulation_counts_applied_steps_and_clips_the_mean(folder):
     data, recipe = km.batches(5, FEW), km.recipe(FEW)
     optimizer = tw.keras.Optimizer(recipe, jit_compile=False, gradient_accumulation_steps=3)

@@ -16,6 +16,7 @@ LAYERS = [
     {"__init__"},
     {"keras"},
     {"torch", "jax", "nn"},
+    {"snapshot"},
     {"engine"},
     {"recipe"},
     {"rules", "pruning", "clipping", "averaging"},

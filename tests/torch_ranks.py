@@ -503,6 +503,46 @@ def check_narrow_state_shards_and_resumes(folder):
     assert sharded[1].explain().state_bytes < 0.55 * 3.1 * len(weights(sharded[0]))
 
 
+def check_snapshots_move_between_shardings():
+    def steps(wrap, recipe, numbers, before=None):
+        model = network()
+        if before:
+            nn.utils.vector_to_parameters(weights(before[0]), model.parameters())
+        optimizer = Optimizer(model := wrap(model), recipe)
+        if before:
+            tw.torch.import_state(optimizer, tw.torch.export_state(before[1]))
+        for i in numbers:
+            optimizer.zero_grad()
+            loss_fn(model, batch(i)).backward()
+            optimizer.step()
+        return model, optimizer
+
+    for name in ("adamw", "soap"):
+        recipe, run = replace(full_recipe(RULES[name]), average=tw.Average(0.5)), None
+        for i, wrap in enumerate((fsdp, DistributedDataParallel, fsdp, lambda model: model)):
+            run = steps(wrap, recipe, (2 * i, 2 * i + 1), run)
+        torch.testing.assert_close(weights(run[0]), alone(recipe, 8)[0], rtol=0, atol=1e-8)
+    for name in ("adamw", "muon"):
+        run, resumed, wide = (
+            narrow_run(fsdp, name),
+            narrow_run(fsdp, name),
+            narrow_run(fsdp, name, "float32"),
+        )
+        narrow_steps(*run, range(2))
+        for model, optimizer in (resumed, wide):
+            model.load_state_dict(run[0].state_dict())
+            tw.torch.import_state(optimizer, tw.torch.export_state(run[1]))
+        assert_identical(narrow_steps(*resumed, range(2, 4)), narrow_steps(*run, range(2, 4)))
+
+    model, optimizer = steps(fsdp, tw.AdamW(0.01), range(2))
+    theirs = torch.optim.AdamW(model.parameters())
+    tw.torch.import_state(theirs, tw.torch.export_state(optimizer), model)
+    for name, x in model.named_parameters():
+        assert_identical(theirs.state[x]["exp_avg"].to_local(), optimizer.state[x]["m"].to_local())
+        found = tw.torch.export_state(theirs, model).arrays(name)["v"]
+        assert_identical(torch.from_numpy(found), optimizer.state[x]["v"].full_tensor())
+
+
 def four(folder):
     """Other meshes. Then checkpoints, and the death of a rank in the step after them."""
     for name in ("adamw", "adafactor", "muon"):
@@ -564,6 +604,7 @@ def pair(folder):
     check_saving_before_the_first_step_takes_no_step()
     check_no_state_is_made_before_sharding()
     check_narrow_state_shards_and_resumes(folder)
+    check_snapshots_move_between_shardings()
 
 
 def three(folder):

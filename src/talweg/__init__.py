@@ -35,6 +35,7 @@ from talweg.rules import (
     ScheduleFree,
     Shampoo,
 )
+from talweg.snapshot import ImportReport, Snapshot
 
 __version__ = "0.1.0"
 
@@ -53,6 +54,7 @@ __all__ = [
     "Average",
     "Cautious",
     "Clip",
+    "ImportReport",
     "Lion",
     "Muon",
     "PowerSign",
@@ -64,6 +66,7 @@ __all__ = [
     "Rule",
     "ScheduleFree",
     "Shampoo",
+    "Snapshot",
     "auto",
     "linalg",
     "load",

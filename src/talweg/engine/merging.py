@@ -22,7 +22,7 @@ def merge_specs(specs: Specs, view: View | None) -> dict[str, ArraySpec]:
     if view is None:
         return dict(specs)
     merged = {key: x for key, x in specs.items() if x.axes != "blocks" and not is_scales(key)}
-    for slot, keys in _block_keys(specs).items():
+    for slot, keys in block_keys(specs).items():
         merged[slot] = replace(specs[keys[0]], shape=view.shape, axes="param")
         for key in scales_of(keys[0], specs):
             shape = scales_shape(view.shape, by_row=False)
@@ -33,7 +33,7 @@ def merge_specs(specs: Specs, view: View | None) -> dict[str, ArraySpec]:
 def merge(xp: Ops, specs: Specs, view: View | None, arrays: State) -> State:
     """Some or all of a parameter's arrays, merged. Narrow ones must be decoded first."""
     merged = {key: x for key, x in arrays.items() if specs[key].axes != "blocks"}
-    for slot, keys in _block_keys(specs).items():
+    for slot, keys in block_keys(specs).items():
         if view and keys[0] in arrays:
             merged[slot] = view.merge(xp, [arrays[key] for key in keys])
     return merged
@@ -42,12 +42,12 @@ def merge(xp: Ops, specs: Specs, view: View | None, arrays: State) -> State:
 def split(xp: Ops, specs: Specs, view: View, merged: State) -> State:
     """The inverse of `merge`."""
     arrays = dict(merged)
-    for slot, keys in _block_keys(specs).items():
+    for slot, keys in block_keys(specs).items():
         arrays |= zip(keys, view.split(xp, arrays.pop(slot)), strict=True)
     return arrays
 
 
-def _block_keys(specs: Specs) -> dict[str, list[str]]:
+def block_keys(specs: Specs) -> dict[str, list[str]]:
     """For each slot that is cut into blocks, its key in each stack."""
     keys: dict[str, list[str]] = {}
     for key, spec in specs.items():

@@ -6,6 +6,7 @@ with _needs("jax"):
     from talweg.jax._averages import averaged
     from talweg.jax._optimizer import optimizer, pruner, schedule
     from talweg.jax._reports import diagnostics, explain, stats, to_sparse
+    from talweg.jax._snapshots import export_state, import_state
     from talweg.jax._train import train_step
     from talweg.jax._upgrade import upgrade
 
@@ -13,6 +14,8 @@ __all__ = [
     "averaged",
     "diagnostics",
     "explain",
+    "export_state",
+    "import_state",
     "optimizer",
     "pruner",
     "schedule",

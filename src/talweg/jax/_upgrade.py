@@ -47,6 +47,16 @@ def upgrade(
             for them, because the saved shapes fit either way round.
         params: The weights. A Kahan carry needs them to go to or from 8 bits. Without them it is
             dropped with a warning, which moves no weight by more than half of its last digit.
+
+    Examples:
+        Go on in bfloat16 from state that was kept in float32.
+
+        >>> params = {"w": jnp.ones((64, 64))}
+        >>> restored = tw.jax.optimizer(tw.Lion()).init(params)
+        >>> tx = tw.jax.optimizer(tw.Recipe(tw.Lion(), state_dtype="bfloat16"))
+        >>> state = tw.jax.upgrade(restored, tx.init(params))
+        >>> [str(x.dtype) for x in jax.tree.leaves(state) if x.shape == (64, 64)]
+        ['bfloat16']
     """
     weights = {name_of(path): x for path, x in jax.tree.leaves_with_path(params)}
     given = None if layouts is None else dict(Hints.of(layouts, None).layouts)
@@ -54,7 +64,7 @@ def upgrade(
     def fill(path: tuple[Any, ...], like: Any) -> Any:
         saved, where = _follow(restored, path), jax.tree_util.keystr(path) or "its root"
         if not isinstance(like, State):
-            return _placed(saved, like, where)
+            return placed(saved, like, where)
         if is_format1(saved):
             return _from_format1(saved, like, given, weights)
         if not (versions := _child(saved, "format")):
@@ -64,7 +74,7 @@ def upgrade(
         recoded = _recoded(saved, like, weights)
 
         def take(rest: tuple[Any, ...], x: Any) -> Any:
-            return _placed(recoded[rest], x, where) if rest in recoded else fill((*path, *rest), x)
+            return placed(recoded[rest], x, where) if rest in recoded else fill((*path, *rest), x)
 
         kept = jax.tree.map_with_path(take, like._replace(diagnostics=None))  # they may be off
         return kept._replace(diagnostics=like.diagnostics)
@@ -201,11 +211,11 @@ def _from_format1(
         for owner, table in zip(owners, old.arrays, strict=True)
     }
     arrays = {k: _in_codes_of(found[k].arrays, x, weights.get(k)) for k, x in arrays.items()}
-    new = map_arrays(lambda name, key, _, x: _placed(arrays[name][key], x, name), like)
+    new = map_arrays(lambda name, key, _, x: placed(arrays[name][key], x, name), like)
 
     def refill(field: str, values: list[Array]) -> PyTree:
         leaves, structure = jax.tree.flatten(getattr(like, field))
-        return structure.unflatten(map(_placed, values, leaves, [field] * len(leaves)))
+        return structure.unflatten(map(placed, values, leaves, [field] * len(leaves)))
 
     counts = np.full(jax.tree.leaves(like.counts)[0].shape, old.counters.step)
     return new._replace(
@@ -234,7 +244,7 @@ def _owner(name: str, found: Held) -> format1.Owner:
     return format1.Owner(name, rule, view, (rule, twin, dtypes) if stacked else name, specs)
 
 
-def _placed(value: Any, like: Any, where: str) -> Any:
+def placed(value: Any, like: Any, where: str) -> Any:
     """`value` with the type and the sharding of `like`."""
     if value is None:
         raise ValueError(f"the restored tree has nothing at {where}")

@@ -9,6 +9,7 @@ with needs("keras"):
     from talweg.keras._pruner import Pruner
     from talweg.keras._reports import stats, to_sparse
     from talweg.keras._schedule import schedule
+    from talweg.keras._snapshots import export_state, import_state
     from talweg.keras._train import train_step
 
 __all__ = [
@@ -16,6 +17,8 @@ __all__ = [
     "Monitor",
     "Optimizer",
     "Pruner",
+    "export_state",
+    "import_state",
     "schedule",
     "stats",
     "to_sparse",

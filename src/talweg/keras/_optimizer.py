@@ -28,26 +28,37 @@ from talweg.rules import Rule
 
 
 class _Reduced(NamedTuple):
-    """Word from a train step that it has reduced the gradients, and their norm if it clipped."""
+    """A train step's note that it has already averaged the gradients over the replicas.
+
+    If it has also clipped them, `clipped_norm` is the norm before that, and otherwise None.
+    """
 
     clipped_norm: Array
 
 
 @keras.saving.register_keras_serializable(package="talweg")
 class Optimizer(StatefulOptimizer):
-    """Runs a recipe, or a bare rule, on any backend of Keras.
+    """A Keras optimiser that runs a recipe, or a bare rule, on any backend.
 
     Args:
-        recipe: Its name patterns are matched against the variables' paths.
+        recipe: A recipe or a bare rule. Its name patterns are matched against the variables' paths.
         model: The model to train, built or not. With it, layers are known by their classes and
             heads by its outputs; without it, both go by their names. It is not kept or saved.
-        layouts: The axes of the weights that are not (..., in, out), by pattern: {"*/w": "oi"}.
-        roles: Likewise, what a matrix is: "hidden", "embedding", "head" or "vector".
-        diagnostics: Measure what `diagnostics()` gives, and name the culprit of a skipped step.
+        layouts: The axes of the weights that are not (..., in, out), by pattern: `{"*/w": "oi"}`.
+        roles: What a matrix is, by pattern: "hidden", "embedding", "head" or "vector".
+        diagnostics: Measure what `diagnostics()` gives, and have the warning of a skipped step name
+            the variable whose gradient was not finite.
         jit_compile: Whether the step is compiled by itself, even if the model is not. On
             TensorFlow, "auto" keeps Shampoo and SOAP out of XLA, whose `eigh` is slow on a CPU.
         **options: These, as in any Keras optimiser: `name`, `gradient_accumulation_steps`,
             `loss_scale_factor`, `use_ema`, `ema_momentum` and `ema_overwrite_frequency`.
+
+    Examples:
+        >>> model = keras.Sequential([keras.Input((4,)), keras.layers.Dense(1)])
+        >>> model.compile(tw.keras.Optimizer(tw.AdamW(lr=0.01), model=model), loss="mse")
+        >>> run = model.fit(np.ones((8, 4)), np.ones(8), batch_size=4, verbose=0)
+        >>> model.optimizer.stats()["step"]
+        2
     """
 
     def __init__(
@@ -76,7 +87,11 @@ class Optimizer(StatefulOptimizer):
     # What users read and set
 
     def stats(self) -> dict[str, Any]:
-        """`step`, `lr`, `grad_norm`, `skipped` and `root_failures`, and the sparsity if pruned."""
+        """The run's figures so far, as Python numbers.
+
+        They are `step`, `lr`, `grad_norm`, `skipped` and `root_failures`, and the sparsity if
+        anything is pruned. `talweg.torch.Optimizer.stats` says what each means.
+        """
         if self._executor is not None:
             executor = self._settled()
             run = {
@@ -151,9 +166,10 @@ class Optimizer(StatefulOptimizer):
 
     @property
     def learning_rate(self) -> Variable:
-        """The rule's `lr`, before the schedule; a factor of 1 if `lr` is itself a schedule.
+        """The rule's `lr` before the recipe's schedule: rate = learning_rate × schedule(step).
 
-        Setting it scales the rate of every rule alike. `stats()["lr"]` is the rate in effect.
+        If `lr` is itself a schedule, this is a factor on it that starts at 1. Setting it scales the
+        rate of every rule alike. `stats()["lr"]` is the rate in effect.
         """
         return self._learning_rate
 
@@ -169,6 +185,12 @@ class Optimizer(StatefulOptimizer):
         self._learning_rate.assign(rate)
 
     def exclude_from_weight_decay(self, var_list: Any = None, var_names: Any = None) -> NoReturn:
+        """Raise a TypeError. Use the recipe's `overrides` to keep variables from decaying.
+
+        Args:
+            var_list: The variables that Keras' own optimisers would exclude.
+            var_names: The patterns of names that they would exclude.
+        """
         raise TypeError(
             "weight decay belongs to the recipe: take it from these variables there, as in "
             "Recipe(..., overrides={'role:vector': {'weight_decay': 0}})"
@@ -190,7 +212,10 @@ class Optimizer(StatefulOptimizer):
     def _backend_apply_gradients(
         self, grads: Sequence[Array], variables: Sequence[Variable]
     ) -> None:
-        """Reduce first: Keras accumulates in a branch, where replicas cannot meet."""
+        """Sum the gradients over the replicas, and then let Keras accumulate or apply them.
+
+        The sum comes first because Keras accumulates in a branch, where replicas cannot meet.
+        """
         if self._reduced is None:
             if self.recipe.clip and self.recipe.clip.per_replica and backend.replicas() > 1:
                 raise ValueError(
@@ -228,7 +253,15 @@ class Optimizer(StatefulOptimizer):
             executor.apply(by_entry, norm)
 
     def update_step(self, gradient: Array, variable: Variable, learning_rate: Array) -> NoReturn:
-        """Keras comes here, one variable at a time, only if it has passed over the hook above."""
+        """Raise an error, since talweg updates all variables together and not one at a time.
+
+        Keras comes here only if a release of it no longer calls `_backend_update_step`.
+
+        Args:
+            gradient: One variable's gradient.
+            variable: That variable.
+            learning_rate: The rate that Keras would apply.
+        """
         raise _hooks.unsupported("it called update_step in place of _backend_update_step")
 
     @contextmanager
@@ -251,6 +284,11 @@ class Optimizer(StatefulOptimizer):
             average.assign(backend.xp.where(mask, executor.value(average), 0.0))
 
     def finalize_variable_values(self, var_list: Sequence[Variable]) -> None:
+        """End a run as `fit` does: with `use_ema`, put the averages in place of the weights.
+
+        Args:
+            var_list: The model's trainable variables.
+        """
         if self._executor is not None:
             self._executor.settle()
             super().finalize_variable_values(var_list)
@@ -258,6 +296,7 @@ class Optimizer(StatefulOptimizer):
     # The configuration
 
     def get_config(self) -> dict[str, Any]:
+        """The recipe and the other arguments as plain data, which Keras saves with a model."""
         hints, matrices = self._survey.hints, self._survey.records()
         return {
             "recipe": {"version": FORMAT_VERSION, **self.recipe.to_dict()},
@@ -271,6 +310,12 @@ class Optimizer(StatefulOptimizer):
 
     @classmethod
     def from_config(cls, config: Mapping[str, Any], custom_objects: Any = None) -> Self:
+        """Build an optimiser again, as Keras does when it loads a model.
+
+        Args:
+            config: What `get_config` gave.
+            custom_objects: Ignored. A rule of your own is found by its name, once it is defined.
+        """
         arguments = {**config, "recipe": Recipe.from_dict(config["recipe"])}
         matrices = arguments.pop("matrices", None)
         optimizer = cls(**arguments)
@@ -282,14 +327,19 @@ class Optimizer(StatefulOptimizer):
 _loss_scale.load_apart(Optimizer)
 
 
-def find_optimizer(source: Any) -> Optimizer:
-    """talweg's optimiser, given itself, a LossScaleOptimizer around it, or a model with either."""
+def optimizer_of(source: Any) -> Any:
+    """An optimiser, given itself, a LossScaleOptimizer around it, or a model with either."""
     if isinstance(source, keras.Model):
         # On JAX, fit holds the variables' values. Older releases of Keras have the second name.
         if sync := getattr(source, "state_sync", None) or getattr(source, "jax_state_sync", None):
             sync()
         source = getattr(source, "optimizer", None)
-    source = getattr(source, "inner_optimizer", source)
+    return getattr(source, "inner_optimizer", source)
+
+
+def find_optimizer(source: Any) -> Optimizer:
+    """The `optimizer_of` the source, which must be talweg's."""
+    source = optimizer_of(source)
     if not isinstance(source, Optimizer):
         raise TypeError(f"expected a talweg.keras.Optimizer, but found {source!r}")
     return source

@@ -11,10 +11,11 @@ import os
 import re
 import shutil
 import uuid
+from collections.abc import Iterator
 from importlib import import_module
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, BinaryIO
 
 from talweg._config import suggest
 from talweg.recipe.formats.base import MAX_BYTES, MAX_DEPTH, TOO_DEEP
@@ -41,13 +42,19 @@ def read(path: Path) -> Any:
 
 
 def write(path: Path, table: dict[str, Any]) -> None:
-    """Replace the file in one move, so that it is never seen half written."""
     data = _format(path).dump(table).encode()
+    with replacing(path) as file:
+        file.write(data)
+
+
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[BinaryIO]:
+    """A new file, which replaces `path` in one move, so that it is never seen half written."""
     target = path.resolve()  # write through a symbolic link
     draft = target.with_name(f".{uuid.uuid4().hex}.tmp")
     try:
         with draft.open("xb") as file:
-            file.write(data)
+            yield file
             file.flush()
             os.fsync(file.fileno())
         with contextlib.suppress(FileNotFoundError):

@@ -7,6 +7,7 @@ with _needs("torch"):
     from talweg.torch._optimizer import Optimizer
     from talweg.torch._pruner import Pruner, to_sparse
     from talweg.torch._scheduler import Scheduler
+    from talweg.torch._snapshots import export_state, import_state
     from talweg.torch._train import train_step
     from talweg.torch._trainers.hugging_face import with_recipe
     from talweg.torch._trainers.lightning import lightning_optimizer
@@ -15,6 +16,8 @@ __all__ = [
     "Optimizer",
     "Pruner",
     "Scheduler",
+    "export_state",
+    "import_state",
     "lightning_optimizer",
     "to_sparse",
     "train_step",

@@ -1,0 +1,213 @@
+"""Reads and writes the variables of talweg's optimiser, or of one of Keras' own, by parameter."""
+
+import functools
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import keras
+import numpy as np
+
+from talweg.engine import narrow
+from talweg.engine.counters import Counters
+from talweg.engine.parameters import Hints
+from talweg.engine.state import AVERAGE, run_state
+from talweg.keras import _hooks, _state
+from talweg.keras._backends import backend
+from talweg.keras._optimizer import Optimizer
+from talweg.keras._parameters import Variable, is_trained
+from talweg.keras._survey import Survey
+from talweg.ops import work_dtype
+from talweg.recipe import Recipe
+from talweg.snapshot import native
+from talweg.snapshot.contents import Contents, plain_counters, recipe_table
+from talweg.snapshot.records import Record, decoded, in_blocks, joined, next_rate
+from talweg.snapshot.transfer import Transfer
+
+
+class Holder:
+    """What every Keras optimiser has: `iterations`, and perhaps accumulators and `use_ema`.
+
+    Keras' own average travels as a recipe's would.
+    """
+
+    recipe: Recipe | None = None
+    run_keys: Collection[str] = ()
+
+    def __init__(self, optimizer: Any, params: Sequence[Variable]) -> None:
+        self._optimizer, self._params = optimizer, params
+        self._iterations = _hooks.attribute(optimizer, "_iterations")
+        self._accumulation = optimizer.gradient_accumulation_steps or 1
+        self._ema_keys = (AVERAGE,) if optimizer.use_ema else ()
+
+    def records(self, step: int) -> list[Record]:
+        """With the rates that they would have after `step` steps."""
+        raise NotImplementedError
+
+    def contents(self) -> Contents:
+        raise NotImplementedError
+
+    def read(self, index: int, key: str) -> np.ndarray:
+        raise NotImplementedError
+
+    def write(self, transfer: Transfer) -> None:
+        raise NotImplementedError
+
+    def _steps(self) -> int:
+        steps, micro_steps = divmod(int(_numpy(self._iterations)), self._accumulation)
+        if micro_steps:
+            raise ValueError(
+                f"the optimiser has accumulated {micro_steps} of a step's {self._accumulation} "
+                "gradients, which a snapshot would lose. Export it after a whole step"
+            )
+        return steps
+
+    def _of(self, index: int, variables: str) -> Variable:
+        """A parameter's member of one of the optimiser's lists of variables."""
+        position = self._optimizer._get_variable_index(self._params[index])
+        return _hooks.attribute(self._optimizer, variables)[position]
+
+    def _ema(self, index: int) -> Variable:
+        return self._of(index, "_model_variables_moving_average")
+
+    def _finish(self, transfer: Transfer, steps: int) -> None:
+        """Keras' average would otherwise start from zeros, and replace the weights in the end."""
+        backend.restore(self._iterations, np.array(steps * self._accumulation))
+        for index, param in enumerate(self._params):
+            if self._ema_keys and AVERAGE not in transfer.keys(index):
+                backend.restore(self._ema(index), _numpy(param))
+            if self._accumulation > 1:
+                _zero(self._of(index, "_accumulated_gradients"))
+
+
+class OwnHolder(Holder):
+    """talweg's optimiser."""
+
+    recipe: Recipe
+
+    def __init__(self, optimizer: Optimizer) -> None:
+        optimizer._check_not_swapped("save or load")
+        self._executor = optimizer._settled()
+        super().__init__(optimizer, self._executor.params)
+        self.recipe = self._executor.plan.recipe
+        self.run_keys = run_state(self.recipe)
+        if self._ema_keys and self.recipe.average:
+            raise ValueError("a snapshot has one average, and this optimiser has use_ema as well")
+
+    def records(self, step: int) -> list[Record]:
+        executor = self._executor
+        scale, counts = _numpy(executor.scale()), _numpy(executor.state.counts).tolist()
+        records = (
+            Record.of_entry(entry, count, next_rate(self.recipe, entry.rule, step, scale))
+            for entry, count in zip(executor.plan.entries, counts, strict=True)
+        )
+        return [replace(x, by_weight=x.by_weight + self._ema_keys) for x in records]
+
+    def contents(self) -> Contents:
+        self._executor.check_whole()
+        self._steps()
+        state = self._executor.state
+        counters = plain_counters(Counters(*map(_numpy, state.counters)))
+        run = {key: float(_numpy(x)) for key, x in state.run.items()}
+        recipe, records = recipe_table(self.recipe), self.records(counters.step)
+        return Contents("keras", False, recipe, counters, run, records)
+
+    def read(self, index: int, key: str) -> np.ndarray:
+        if key in self._ema_keys:
+            return _values(self._ema(index))
+        entry, table = self._executor.plan.entries[index], self._executor.state.arrays[index]
+        return joined(entry, key, functools.partial(decoded, table, _numpy))
+
+    def write(self, transfer: Transfer) -> None:
+        executor = self._executor
+        for index in range(len(self._params)):
+            self._write_parameter(index, transfer)
+        run = {key: spec.fill for key, spec in run_state(self.recipe).items()} | transfer.run
+        state = executor.state
+        variables = [state.counts, *state.counters, *map(state.run.get, run)]
+        values = [transfer.counts, *transfer.counters, *run.values()]
+        for variable, value in zip(variables, values, strict=True):
+            backend.restore(variable, np.array(value))
+        self._finish(transfer, transfer.counters.step + transfer.counters.skipped)
+        executor.loaded()
+
+    def _write_parameter(self, index: int, transfer: Transfer) -> None:
+        entry, table = self._executor.plan.entries[index], self._executor.state.arrays[index]
+        param, unwritten = self._params[index], {*entry.state}
+        for key, x in transfer.arrays(index):
+            if key in self._ema_keys:
+                backend.restore(self._ema(index), x)
+                continue
+            weight = _numpy(param) if key == "carry" else None
+            for name, codes in narrow.recode(
+                dict(in_blocks(entry, key, x)), entry.state, weight
+            ).items():
+                backend.restore(table[name], codes)
+                unwritten.remove(name)
+        for key in unwritten:
+            backend.restore(
+                table[key], _state.first_value(backend.xp, entry.state[key], param, entry.view)
+            )
+
+
+class NativeHolder(Holder):
+    """One of Keras' own optimisers, which has one count for all its variables."""
+
+    def __init__(
+        self, optimizer: Any, model: keras.Layer | None, layouts: Mapping[str, str] | None
+    ) -> None:
+        self._kind = native.of_keras(optimizer)
+        variables = _hooks.attribute(optimizer, "_trainable_variables")
+        trained = list({optimizer._var_key(x): x for x in variables if is_trained(x)}.values())
+        super().__init__(optimizer, trained)
+        survey = Survey(Hints.of(layouts, None), model)
+        self._parameters = survey.describe(trained, optimizer._var_key)
+
+    def records(self, step: int) -> list[Record]:
+        rest = {"count": step, "rate": self._rate(step)}
+        return [self._kind.record(x, *self._ema_keys, **rest) for x in self._parameters]
+
+    def contents(self) -> Contents:
+        step = self._steps()
+        counters = Counters(step=step, lr=self._rate(max(step - 1, 0)))
+        return Contents("keras", True, None, counters, {}, self.records(step))
+
+    def read(self, index: int, key: str) -> np.ndarray:
+        x = _values(self._variable(index, key))
+        return x if key == AVERAGE or self._kind.sign == 1 else -x
+
+    def write(self, transfer: Transfer) -> None:
+        steps = transfer.counters.step
+        if self._kind.corrects_bias:
+            names = (parameter.name for parameter in self._parameters)
+            steps = native.one_count(dict(zip(names, transfer.counts, strict=True)), steps)
+        for index in range(len(self._params)):
+            for key, x in transfer.arrays(index):
+                backend.restore(
+                    self._variable(index, key), x if key == AVERAGE or self._kind.sign == 1 else -x
+                )
+            for key in self._kind.slots.keys() - transfer.keys(index):
+                _zero(self._variable(index, key))
+        self._finish(transfer, steps)
+
+    def _variable(self, index: int, key: str) -> Variable:
+        return self._ema(index) if key == AVERAGE else self._of(index, self._kind.slots[key])
+
+    def _rate(self, step: int) -> float:
+        """Under accumulation a schedule counts micro-steps, and a step is taken on its last."""
+        rate = _hooks.attribute(self._optimizer, "_learning_rate")
+        if isinstance(rate, keras.optimizers.schedules.LearningRateSchedule):
+            return float(_numpy(rate((step + 1) * self._accumulation - 1)))
+        return float(_numpy(self._optimizer.learning_rate))
+
+
+def _numpy(x: Any) -> np.ndarray:
+    return np.asarray(keras.ops.convert_to_numpy(x))
+
+
+def _values(variable: Variable) -> np.ndarray:
+    return _numpy(variable).astype(work_dtype(narrow.dtype_of(variable)), copy=False)
+
+
+def _zero(variable: Variable) -> None:
+    backend.restore(variable, np.zeros(variable.shape, "float32"))

@@ -1,0 +1,96 @@
+"""Spells the names of parameters without the habits of their frameworks.
+
+"layers.0.q_proj.weight" and "params/layers_0/query/kernel" are both ("layers", "0", "query").
+"""
+
+import re
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Sequence
+from typing import TypeAlias
+
+from talweg.engine.names import dotted
+
+Key: TypeAlias = tuple[str, ...]
+Spelling: TypeAlias = list[list[Key]]
+"""For each parameter of a model, the key of each of its names."""
+
+PROJECTIONS = ("query", "key", "value")
+"""What torch's attention keeps in one matrix, in this order."""
+
+_FUSED = {"in_proj_weight": (), "in_proj_bias": ("bias",)}
+_WEIGHT = ("weight", "kernel", "w", "scale", "gamma", "embedding", "embeddings")
+_BIAS = ("beta", "b")
+_LAYERS = {"out_proj": "out", "o_proj": "out", "output_proj": "out", "attention_output": "out"}
+_LAYERS |= {f"{x}_proj": full for full in PROJECTIONS for x in (full, full[0])}
+_NUMBER = re.compile(r"_(\d+)(?=\.|$)")
+
+
+def key_of(name: str) -> Key:
+    """A layer's weight goes by the layer's path alone, as a bare parameter in its place would."""
+    *path, last = _NUMBER.sub(r".\1", dotted(name).lower()).split(".")
+    ending = () if last in _WEIGHT else ("bias",) if path and last in _BIAS else (last,)
+    return (*(_LAYERS.get(part, part) for part in path), *ending)
+
+
+def projections_of(key: Key) -> list[Key]:
+    """The keys that the thirds of torch's fused projection would have by themselves, if any."""
+    if not key or key[-1] not in _FUSED:
+        return []
+    return [(*key[:-1], projection, *_FUSED[key[-1]]) for projection in PROJECTIONS]
+
+
+def model_name(names: Sequence[str]) -> set[str]:
+    """Keras may begin every path with the name of the model."""
+    roots = {name.partition("/")[0] if name.count("/") > 1 else "" for name in names}
+    return roots - {""} if len(roots) == 1 else set()
+
+
+def spellings(
+    first: Sequence[Sequence[str]], second: Sequence[Sequence[str]], roots: Collection[str]
+) -> Iterator[tuple[Spelling, Spelling]]:
+    """Two models' keys, without Flax's "params" or any of these `roots`.
+
+    One model may be inside a wrapper that the other lacks, so each is also given without more and
+    more of what all its keys begin with.
+    """
+
+    def key(name: str) -> Key:
+        root, _, rest = dotted(name).partition(".")
+        return key_of(rest if rest and root in ("params", *roots) else name)
+
+    a, b = ([list(map(key, names)) for names in model] for model in (first, second))
+    yield a, b
+    yield from ((inner, b) for inner in _unwrapped(a))
+    yield from ((a, inner) for inner in _unwrapped(b))
+
+
+def renumbered(model: Spelling) -> Spelling:
+    """With the layers of each kind counted from 0, as Keras would if they were its first.
+
+    Keras counts all the layers that a process has made, and gives the first no number.
+    """
+    numbers: dict[Key, set[int]] = defaultdict(set)
+
+    def numbered(key: Key) -> Iterator[tuple[Key, str, int]]:
+        """Each word of the key, with what leads to it and its number."""
+        for at, (word, after) in enumerate(zip(key, (*key[1:], ""), strict=False)):
+            if not (word.isdigit() and at and not key[at - 1].isdigit()):
+                yield (
+                    key[: at + 1],
+                    word,
+                    int(after) if after.isdigit() and not word.isdigit() else 0,
+                )
+
+    for path, _, number in (x for keys in model for key in keys for x in numbered(key)):
+        numbers[path].add(number)
+
+    def anew(key: Key) -> Key:
+        ranks = ((word, sorted(numbers[path]).index(n)) for path, word, n in numbered(key))
+        return tuple(x for word, rank in ranks for x in (word, str(rank))[: 1 + bool(rank)])
+
+    return [list(map(anew, keys)) for keys in model]
+
+
+def _unwrapped(model: Spelling) -> Iterator[Spelling]:
+    while len(starts := {key[:1] for keys in model for key in keys}) == 1 and starts != {()}:
+        yield (model := [[key[1:] for key in keys] for keys in model])

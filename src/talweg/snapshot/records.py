@@ -1,0 +1,183 @@
+"""What a snapshot says of one parameter, and what an optimiser that imports one says of its own."""
+
+import math
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field, fields
+from typing import Any, Self
+
+import numpy as np
+
+from talweg.engine import merging
+from talweg.engine.narrow import Code, code_in, dtype_of, has_8_bits, is_scales, scales_of
+from talweg.engine.parameters import Parameter
+from talweg.engine.plan import Entry
+from talweg.engine.state import OWN_ARRAYS
+from talweg.layout import Layout, Shape, View
+from talweg.ops import Array, host, work_dtype
+from talweg.recipe import Recipe
+from talweg.snapshot.variants import variant_of
+
+
+@dataclass(frozen=True)
+class Record:
+    """One parameter's state without the values.
+
+    Attributes:
+        names: The parameter's name, and any others by which it is tied.
+        layout: Its shape and axes in its own framework.
+        is_vector: Whether it is a bias or the like, which has no inputs and outputs to turn round.
+        rule: The name of its rule. It is empty where a state without slots does not show it.
+        by_weight: The keys of the arrays that have a value for each weight, such as a momentum.
+        statistics: The shape of each other array, by key.
+        variant: What its slots mean, where its rule offers a choice: see `variants.py`. It is
+            None where the state does not show it.
+        rate: The rate of its next step, where that is known.
+    """
+
+    names: tuple[str, ...]
+    layout: Layout
+    dtype: str
+    is_vector: bool
+    rule: str
+    by_weight: tuple[str, ...]
+    statistics: Mapping[str, Shape] = field(default_factory=dict)
+    view: View | None = None
+    count: int = 0
+    variant: str | None = ""
+    rate: float | None = None
+
+    @classmethod
+    def of(cls, parameter: Parameter, rule: str, by_weight: tuple[str, ...], **rest: Any) -> Self:
+        layout = Layout(parameter.shape, parameter.layout.axes)
+        is_vector = len(layout.shape) < 2 or (
+            parameter.role == "vector" and not parameter.place.weight
+        )
+        return cls(parameter.names, layout, parameter.dtype, is_vector, rule, by_weight, **rest)
+
+    @classmethod
+    def of_entry(cls, entry: Entry, count: int = 0, rate: float | None = None) -> Self:
+        merged = merging.merge_specs(entry.state, entry.view)
+        specs = {key: spec for key, spec in merged.items() if not is_scales(key)}
+        return cls.of(
+            entry.parameter,
+            entry.rule.name,
+            tuple(key for key, spec in specs.items() if spec.axes == "param"),
+            statistics={key: spec.shape for key, spec in specs.items() if spec.axes != "param"},
+            view=entry.view,
+            count=count,
+            variant=variant_of(entry.rule),
+            rate=rate,
+        )
+
+    @property
+    def name(self) -> str:
+        return self.names[0]
+
+    @property
+    def keys(self) -> tuple[str, ...]:
+        return (*self.by_weight, *self.statistics)
+
+    @property
+    def slots(self) -> set[str]:
+        """The names of its rule's slots, without the numbers of their stacks."""
+        return {*self.by_weight, *map(self.slot_of, self.statistics)} - {*OWN_ARRAYS}
+
+    def slot_of(self, key: str) -> str:
+        return key.rpartition("_")[0] if self._has_several_stacks else key
+
+    def key_of(self, slot: str, stack: int) -> str:
+        """The key of one stack's statistic."""
+        return f"{slot}_{stack}" if self._has_several_stacks else slot
+
+    @property
+    def _has_several_stacks(self) -> bool:
+        return self.view is not None and len(self.view.stacks) > 1
+
+    # The canonical axes: batch, outputs, inputs, space
+
+    @property
+    def order(self) -> tuple[int, ...]:
+        """Its own axes in canonical order. A vector's stay as they are, behind any batch."""
+        axes = self.layout.axes
+        batch_first = sorted(range(len(axes)), key=lambda axis: axes[axis] != "b")
+        return tuple(batch_first) if self.is_vector else self.layout.order
+
+    @property
+    def canonical_shape(self) -> Shape:
+        return tuple(self.layout.shape[axis] for axis in self.order)
+
+    @property
+    def dims(self) -> tuple[int, int, int]:
+        """The sizes (batch, out, in)."""
+        batch, outputs, inputs = self.layout.dims
+        return (batch, outputs * inputs, 1) if self.is_vector else (batch, outputs, inputs)
+
+    @property
+    def window(self) -> Shape:
+        """The spatial sizes of a convolution, apart from those that are 1."""
+        pairs = zip(self.layout.shape, self.layout.axes, strict=True)
+        sizes = tuple(size for size, letter in pairs if letter not in "boi" and size > 1)
+        return () if self.is_vector else sizes
+
+    def to_canonical(self, x: np.ndarray) -> np.ndarray:
+        return x.transpose(self.order)
+
+    def from_canonical(self, x: np.ndarray) -> np.ndarray:
+        """`x` has the elements in canonical order, in any shape."""
+        return x.reshape(self.canonical_shape).transpose(np.argsort(self.order).tolist())
+
+    # As plain data
+
+    def to_dict(self) -> dict[str, Any]:
+        view = self.view and {key: getattr(self.view, key) for key in _VIEW}
+        own = {key: getattr(self, key) for key in _PLAIN}
+        return own | {"shape": self.layout.shape, "axes": self.layout.axes, "view": view}
+
+    @classmethod
+    def from_dict(cls, table: Mapping[str, Any]) -> Self:
+        shape, own = tuple(table["shape"]), {key: _frozen(table[key]) for key in _PLAIN}
+        view = table["view"] and View(shape, **{key: _frozen(table["view"][key]) for key in _VIEW})
+        return cls(layout=Layout(shape, table["axes"]), view=view, **own)
+
+
+_VIEW = ("order", "dims", "block_size", "parts")
+_PLAIN = [x.name for x in fields(Record) if x.name not in ("layout", "view")]
+
+
+def next_rate(recipe: Recipe, rule: Any, step: int, scale: Array = 1.0) -> float | None:
+    """None if the rate also follows the weights, or is not a plain number."""
+    rate = None if recipe.auto_rate else float(recipe.rate(host, rule, step)) * float(scale)
+    return rate if rate is not None and math.isfinite(rate) else None
+
+
+def decoded(arrays: Mapping[str, Any], fetch: Callable[[Any], np.ndarray], key: str) -> np.ndarray:
+    """The values of one of a parameter's arrays, given how to `fetch` an array as NumPy's.
+
+    An 8-bit carry stays in its codes, which mean nothing without the weights.
+    """
+    found = {name: fetch(arrays[name]) for name in (key, *scales_of(key, arrays))}
+    if key == "mask" or (key == "carry" and has_8_bits(found[key])):
+        return found[key]
+    code = code_in(found, key, weight_dtype="") or Code()
+    return np.asarray(code.read(host, found, key, work_dtype(dtype_of(found[key]))))
+
+
+def joined(entry: Entry, key: str, read: Callable[[str], np.ndarray]) -> np.ndarray:
+    """One of a record's arrays, given how to `read` the entry's own, which may be in blocks."""
+    if not (keys := merging.block_keys(entry.state).get(key)) or entry.view is None:
+        return read(key)
+    return entry.view.merge(host, list(map(read, keys)))
+
+
+def in_blocks(entry: Entry, key: str, x: np.ndarray) -> Iterator[tuple[str, np.ndarray]]:
+    """The inverse of `joined`: the entry's own arrays, each with its key."""
+    if not (keys := merging.block_keys(entry.state).get(key)) or entry.view is None:
+        yield key, x
+    else:
+        yield from zip(keys, entry.view.split(host, x), strict=True)
+
+
+def _frozen(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _frozen(x) for key, x in value.items()}
+    return tuple(value) if isinstance(value, list) else value

@@ -1,0 +1,124 @@
+"""Snapshots of `torch.optim`'s own optimisers."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from talweg._config import Count, convert
+from talweg.engine.counters import Counters
+from talweg.engine.parameters import Hints, Parameter
+from talweg.snapshot import ImportReport, Snapshot, native
+from talweg.snapshot.contents import Contents, capture
+from talweg.snapshot.matching import Names
+from talweg.snapshot.native import Native
+from talweg.snapshot.transfer import Transfer
+from talweg.torch import _parameters
+from talweg.torch._distributed import shards
+
+
+class _Member(NamedTuple):
+    """One parameter that the optimiser trains."""
+
+    param: Tensor
+    parameter: Parameter
+    group: Mapping[str, Any]
+    kind: Native
+
+
+def export(
+    optimizer: torch.optim.Optimizer,
+    model: nn.Module | None,
+    layouts: Mapping[str, str] | None,
+    step: int | None,
+) -> Snapshot:
+    members, step = _members(optimizer, model, layouts), convert(step, Count | None, "step")
+    tables = [optimizer.state.get(member.param, {}) for member in members]
+    if step is None and not all(member.kind.counts for member in members):
+        native.warn_of_unknown_step()
+    counts = [
+        _count(member.kind, table, step) for member, table in zip(members, tables, strict=True)
+    ]
+    if step is None:
+        step = max((int(table.get("step", 0)) for table in tables), default=0)
+    records = [
+        member.kind.record(member.parameter, count=count, rate=float(member.group["lr"]))
+        for member, count in zip(members, counts, strict=True)
+    ]
+
+    def array(index: int, key: str) -> np.ndarray:
+        param, x = members[index].param, tables[index].get(members[index].kind.slots[key])
+        dtype = torch.promote_types(param.dtype, torch.float32)
+        x = torch.zeros(param.shape, device="cpu") if x is None else shards.whole(x).to_dense()
+        return x.to("cpu", dtype).numpy(force=True)
+
+    counters = Counters(step=step, lr=float(optimizer.param_groups[0]["lr"]))
+    return capture(Contents("torch", True, None, counters, {}, records), array)
+
+
+def take(
+    optimizer: torch.optim.Optimizer,
+    snapshot: Snapshot,
+    model: nn.Module | None,
+    layouts: Mapping[str, str] | None,
+    names: Names,
+    strict: bool,
+) -> ImportReport:
+    members = _members(optimizer, model, layouts)
+    targets = [member.kind.record(member.parameter) for member in members]
+    transfer = Transfer(snapshot, "torch", targets, names=names, strict=strict)
+    for index, (param, _, group, kind) in enumerate(members):
+        optimizer.state.pop(param, None)  # torch makes it anew at a parameter's first update
+        if not transfer.counts[index] or not kind.slots:
+            continue
+        table = {}
+        for key, x in transfer.arrays(index):
+            table[kind.slots[key]] = new = torch.empty_like(param)
+            shards.local(new, new).copy_(shards.local(torch.from_numpy(x), new))
+        if kind.counts:
+            device = param.device if group.get("fused") or group.get("capturable") else "cpu"
+            table["step"] = torch.tensor(transfer.counts[index], dtype=torch.float32, device=device)
+        optimizer.state[param] = table
+    return transfer.report
+
+
+def _members(
+    optimizer: torch.optim.Optimizer, model: nn.Module | None, layouts: Mapping[str, str] | None
+) -> list[_Member]:
+    """A frozen parameter is among them only if it has state."""
+    groups, hints = optimizer.param_groups, Hints.of(layouts, None)
+    kinds = [native.of_torch(optimizer, group) for group in groups]
+    given = [
+        (group["param_names"][at], x) if "param_names" in group else x
+        for group in groups
+        for at, x in enumerate(group["params"])
+    ]
+    known = dict(zip(*_parameters.survey(given, hints if model is None else None), strict=True))
+    if model is not None:
+        of_model = dict(zip(*_parameters.survey(model, hints), strict=True))
+        if known.keys().isdisjoint(of_model):
+            raise ValueError("the model has none of the optimiser's parameters")
+        known |= of_model
+    members = [
+        _Member(x, known[x], group, kind)
+        for group, kind in zip(groups, kinds, strict=True)
+        for x in group["params"]
+        if x.requires_grad or optimizer.state.get(x)
+    ]
+    for param, parameter, *_ in members:
+        if not param.is_floating_point() or param.is_meta or _parameters.is_flattened(param):
+            raise ValueError(
+                f"a snapshot needs real floating-point parameters in their own shapes, and "
+                f"{parameter.name} is complex, on the meta device or a flattened shard"
+            )
+    return members
+
+
+def _count(kind: Native, table: Mapping[str, Any], step: int | None) -> int:
+    """Without a count of its own, all that matters is whether a momentum has begun."""
+    if kind.counts:
+        return int(table.get("step", 0))
+    has_begun = all(table.get(name) is not None for name in kind.slots.values())
+    return (step or int(bool(kind.slots))) if has_begun else 0

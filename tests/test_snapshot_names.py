@@ -1,0 +1,234 @@
+"""How a snapshot's parameters are found: by habits, by `names`, and in stacks and fusions."""
+
+import flax.linen as linen
+import jax
+import jax.numpy as jnp
+import keras
+import numpy as np
+import optax
+import pytest
+import torch
+from harness import ALL_RULES
+from snapshot_helpers import assert_same_snapshot
+from torch import nn
+from torch_helpers import Tied
+
+import talweg as tw
+from talweg.snapshot.habits import key_of
+
+
+def stepped(model, recipe=ALL_RULES["adamw"], steps=1):
+    optimizer, generator = tw.torch.Optimizer(model, recipe, fused=False), torch.Generator()
+    for _ in range(steps):
+        for x in model.parameters():
+            x.grad = torch.randn(x.shape, generator=generator)
+        optimizer.step()
+    return optimizer
+
+
+def named(*names, shape=(2, 2)):
+    return [(name, torch.zeros(shape, requires_grad=True)) for name in names]
+
+
+def numbered(*names):
+    """A snapshot in which each parameter's momentum is its place among the names."""
+    params = named(*names)
+    optimizer = tw.torch.Optimizer(params, tw.SGD(momentum=0.9), fused=False)
+    for place, (_, x) in enumerate(params):
+        x.grad = torch.full_like(x, place)
+    optimizer.step()
+    return tw.torch.export_state(optimizer)
+
+
+def places(snapshot, *names_of_target, **options):
+    params = named(*names_of_target)
+    optimizer = tw.torch.Optimizer(params, tw.SGD(momentum=0.9))
+    tw.torch.import_state(optimizer, snapshot, **options)
+    return [int(optimizer.state[x]["m"][0, 0]) for _, x in params]
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        ("a.weight", "a/kernel", "a/w", "A/kernel", "a"),
+        ("layers.0.fc.bias", "layers_0/fc/bias", "layers/0/fc/b"),
+        ("ln.weight", "ln/scale", "ln/gamma"),
+        ("ln.bias", "ln/beta"),
+        ("wte.weight", "wte/embedding", "wte/embeddings"),
+        ("attn.q_proj.weight", "attn/query/kernel", "attn/query_proj/weight"),
+        ("attn.out_proj.bias", "attn/out/bias", "attn/attention_output/bias", "attn.o_proj.bias"),
+    ],
+)
+def test_habits_make_no_difference(names):
+    assert len(set(map(key_of, names))) == 1
+    assert key_of(names[0]) != key_of("other." + names[0])
+
+
+def test_a_common_root_is_passed_over_and_an_exact_name_comes_first():
+    assert places(
+        numbered("params/a/kernel", "params/b/kernel"), "net.b.weight", "net.a.weight"
+    ) == [1, 0]
+    with pytest.raises(ValueError, match="Only in the optimiser"):
+        places(numbered("encoder.a", "encoder.b"), "decoder.a", "decoder.b")
+    assert places(numbered("a.weight", "a.scale"), "a.scale", "a.weight") == [1, 0]
+
+
+def test_names_takes_a_mapping_of_parameters_or_modules_or_a_function():
+    snapshot = numbered("enc/a/kernel", "enc/b/kernel", "top/kernel")
+    target = ("head.weight", "encoder.c.weight", "encoder.a.weight")
+    table = {"enc": "encoder", "enc.b": "encoder.c", "top/kernel": "head.weight"}
+    assert places(snapshot, *target, names=table) == [2, 1, 0]
+    swap = {"enc/a/kernel": "enc/b/kernel", "enc/b/kernel": "enc/a/kernel"}
+    assert places(snapshot, *snapshot.counts, names=swap.get) == [1, 0, 2]
+    with pytest.raises(ValueError, match=r"the snapshot has no 'encoder'"):
+        places(snapshot, *target, names={"encoder": "enc"})
+    with pytest.raises(TypeError, match="a mapping or a function"):
+        places(snapshot, *target, names=["enc"])
+
+
+def test_unmatched_and_ambiguous_names_are_listed_and_nothing_changes():
+    optimizer = stepped(nn.ParameterDict(dict(named("a", "b", "c"))), tw.SGD(momentum=0.9))
+    before = tw.torch.export_state(optimizer)
+    with pytest.raises(ValueError, match=r"optimiser:\n  b\n  c\nOnly in the snapshot:\n  d\n"):
+        tw.torch.import_state(optimizer, numbered("a", "d"))
+    for strict in (True, False):
+        with pytest.raises(ValueError, match=r"snapshot's a.scale, a.weight could be .*'s a\n"):
+            tw.torch.import_state(optimizer, numbered("a.weight", "a.scale", "b"), strict=strict)
+        with pytest.raises(ValueError, match="Only in the snapshot"):
+            tw.torch.import_state(optimizer, numbered("x", "y"), strict=strict)
+    with pytest.raises(ValueError, match=r"snapshot's a, b could be the optimiser's a\n"):
+        tw.torch.import_state(optimizer, numbered("a", "b", "c"), names={"b": "a"})
+    assert_same_snapshot(tw.torch.export_state(optimizer), before)
+
+    report = tw.torch.import_state(optimizer, numbered("a", "d"), strict=False)
+    assert (report.kept, list(report.fresh), report.unused) == (("a",), ["b", "c"], ("d",))
+
+
+def test_another_shape_is_refused_with_both_shapes():
+    snapshot = tw.torch.export_state(stepped(nn.Linear(3, 2, bias=False)))
+    with pytest.raises(ValueError, match=r"shape \(3, 2\) with the axes 'oi'.* \(2, 3\) with 'oi'"):
+        tw.torch.import_state(stepped(nn.Linear(2, 3, bias=False)), snapshot)
+    snapshot = tw.torch.export_state(stepped(nn.Conv2d(2, 2, (3, 5))))
+    with pytest.raises(ValueError, match=r"shape \(2, 2, 5, 3\)"):
+        tw.torch.import_state(stepped(nn.Conv2d(2, 2, (5, 3))), snapshot)
+
+
+def test_a_torch_optimiser_without_names_asks_for_the_model():
+    model = nn.Linear(3, 2)
+    snapshot = tw.torch.export_state(stepped(model))
+    for optimizer in (
+        torch.optim.AdamW(model.parameters()),
+        tw.torch.Optimizer(model.parameters(), tw.AdamW()),
+    ):
+        with pytest.raises(ValueError, match="only if it is given the model"):
+            tw.torch.import_state(optimizer, snapshot)
+        tw.torch.import_state(optimizer, snapshot, model)
+        assert_same_snapshot(tw.torch.export_state(optimizer, model), snapshot)
+    by_name = torch.optim.AdamW(model.named_parameters())
+    assert tw.torch.import_state(by_name, snapshot).kept == ("weight", "bias")
+
+
+def test_a_tied_weight_answers_to_each_of_its_names():
+    model = Tied()
+    snapshot = tw.torch.export_state(stepped(model))
+    last_names = {x: name for name, x in model.named_parameters(remove_duplicate=False)}
+    assert set(last_names.values()) != set(snapshot.counts)
+    optimizer = tw.torch.Optimizer([(name, x) for x, name in last_names.items()], tw.AdamW())
+    assert len(tw.torch.import_state(optimizer, snapshot).kept) == len(snapshot.counts)
+
+
+def test_keras_layers_match_whatever_numbers_the_process_has_reached():
+    def model(*names):
+        found = keras.Sequential(
+            [keras.Input([2]), *(keras.layers.Dense(2, name=x) for x in names)]
+        )
+        found.compile(keras.optimizers.SGD(0.5, momentum=0.9))
+        found.optimizer.build(found.trainable_variables)
+        return found
+
+    first, second = model("dense", "dense_1", "last"), model("dense_1", "dense_2", "last")
+    for place, variable in enumerate(first.optimizer.momentums):
+        variable.assign(np.full(variable.shape, place))
+    first.optimizer.iterations.assign(1)
+    tw.keras.import_state(second, tw.keras.export_state(first))
+    assert [x.numpy().flat[0] for x in second.optimizer.momentums] == list(range(6))
+
+
+class Block(linen.Module):
+    @linen.compact
+    def __call__(self, x, _):
+        x = linen.MultiHeadDotProductAttention(2, name="attn")(x)
+        return linen.Dense(6, name="down")(linen.Dense(10, name="up")(x)), None
+
+
+class Scanned(linen.Module):
+    @linen.compact
+    def __call__(self, x):
+        scan = linen.scan(Block, variable_axes={"params": 0}, split_rngs={"params": True}, length=3)
+        return linen.Dense(2, name="head")(scan(name="blocks")(x, None)[0])
+
+
+@pytest.mark.parametrize("name", ["adamw", "soap", "adafactor"])
+def test_stacked_layers_answer_to_unrolled_ones_and_three_projections_to_a_fused_one(name):
+    def block():
+        layers = {
+            "attn": nn.MultiheadAttention(6, 2),
+            "up": nn.Linear(6, 10),
+            "down": nn.Linear(10, 6),
+        }
+        return nn.ModuleDict(layers)
+
+    model = nn.ModuleDict(
+        {"blocks": nn.ModuleList(block() for _ in range(3)), "head": nn.Linear(6, 2)}
+    )
+    shapes = jax.eval_shape(Scanned().init, jax.random.key(0), jnp.ones((4, 6)))
+    params = jax.tree.map(lambda x: jnp.zeros(x.shape), shapes)
+    attention = {"*attn*": tw.AdamW()} if name == "adafactor" else {}
+    recipe = tw.Recipe(ALL_RULES[name], overrides=attention)
+    optimizer = stepped(model, recipe, steps=3)
+    snapshot = tw.torch.export_state(optimizer)
+    state = tw.jax.import_state(tw.jax.optimizer(recipe).init(params), snapshot, params)
+
+    def momenta(path):
+        return np.stack([optimizer.state[x.get_parameter(path)]["m"] for x in model["blocks"]])
+
+    if name == "adamw":
+        found = state.slots["adamw"]["m"]["params"]["blocks"]
+        np.testing.assert_array_equal(found["up"]["kernel"], momenta("up.weight").mT)
+        keys = momenta("attn.in_proj_weight")[:, 6:12].mT.reshape(3, 6, 2, 3)
+        np.testing.assert_array_equal(found["attn"]["key"]["kernel"], keys)
+        values = momenta("attn.in_proj_bias")[:, 12:].reshape(3, 2, 3)
+        np.testing.assert_array_equal(found["attn"]["value"]["bias"], values)
+    if name == "soap":
+        (stacks,) = state.statistics["params/blocks/up/kernel"].values()
+        lefts = [optimizer.state[x.up.weight]["left_1"] for x in model["blocks"]]
+        np.testing.assert_array_equal(stacks["left_1"], np.concatenate(lefts))
+
+    back = tw.torch.Optimizer(model, recipe)
+    tw.torch.import_state(back, tw.jax.export_state(state, params, recipe))
+    for key in snapshot.counts:
+        for slot, x in tw.torch.export_state(back).arrays(key).items():
+            rtol = 1e-5 if slot in ("rows", "columns") else 0
+            np.testing.assert_allclose(x, snapshot.arrays(key)[slot], rtol=rtol)
+
+
+def test_a_stack_needs_all_its_layers():
+    model = nn.ModuleDict({"layers": nn.ModuleList(nn.Linear(4, 4) for _ in range(2))})
+    params = {"layers": {"kernel": jnp.zeros((3, 4, 4)), "bias": jnp.zeros((3, 4))}}
+    with pytest.raises(ValueError, match=r"(?s)optimiser:.*layers/kernel.*snapshot:.*layers.0"):
+        tw.jax.import_state(
+            optax.adam(0.1).init(params), tw.torch.export_state(stepped(model)), params
+        )
+
+
+def test_jax_refuses_other_parameters_and_forgotten_layouts():
+    params = {"a": {"kernel": jnp.zeros((4, 6))}, "head": {"kernel": jnp.zeros((6, 2))}}
+    state = tw.jax.optimizer(tw.Muon(), layouts={"a/*": "oi"}).init(params)
+    with pytest.raises(ValueError, match="pass the optimiser's layouts="):
+        tw.jax.export_state(state, params)
+    with pytest.raises(ValueError, match="its rule is muon, and the recipe gives it soap"):
+        tw.jax.export_state(state, params, tw.SOAP(), layouts={"a/*": "oi"})
+    with pytest.raises(ValueError, match="it has a/kernel, which params lacks"):
+        tw.jax.export_state(state, {"b": params["a"], "head": params["head"]})
+    with pytest.raises(TypeError, match="outside jit"):
+        jax.jit(tw.jax.export_state)(state, params)
