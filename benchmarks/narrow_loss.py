@@ -1,6 +1,6 @@
 """Whether narrow state costs any loss: on the league's workloads, and in a short fine-tune.
 
-This takes about half an hour of one core, so `make bench` leaves it out. The fine-tune downloads a
+This takes about an hour of one core, so `make bench` leaves it out. The fine-tune downloads a
 model of 22M weights.
 """
 
