@@ -9,6 +9,33 @@ theme:
 
 nav:
   - Home: index.md
+  - Guides:
+      - guides/switch.md
+      - guides/from-scratch.md
+      - guides/fine-tune.md
+      - guides/memory.md
+      - guides/devices.md
+      - guides/prune.md
+      - guides/move-a-run.md
+      - guides/write-a-rule.md
+  - Recipes:
+      - recipes.md
+      - auto.md
+      - choosing.md
+      - rules.md
+      - routing.md
+      - averaging.md
+  - Frameworks:
+      - torch.md
+      - jax.md
+      - keras.md
+      - trainers.md
+  - Tools:
+      - explain.md
+      - diagnostics.md
+      - race.md
+      - doctor.md
+      - helpers.md
   - Reference:
       - reference/index.md
       - reference/recipes.md
@@ -22,6 +49,10 @@ nav:
       - reference/writing-rules.md
       - reference/linalg.md
       - reference/nn.md
+  - About:
+      - performance.md
+      - versions.md
+      - architecture.md
 
 # `make docs` builds with --strict, which turns each of these warnings into an error.
 validation:
