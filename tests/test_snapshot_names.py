@@ -16,6 +16,8 @@ from torch_helpers import Tied
 import talweg as tw
 from talweg.snapshot.habits import key_of
 
+pytestmark = pytest.mark.filterwarnings("error:import_state. (?!.*at a rate of)")
+
 
 def stepped(model, recipe=ALL_RULES["adamw"], steps=1):
     optimizer, generator = tw.torch.Optimizer(model, recipe, fused=False), torch.Generator()
@@ -137,21 +139,98 @@ def test_a_tied_weight_answers_to_each_of_its_names():
     assert len(tw.torch.import_state(optimizer, snapshot).kept) == len(snapshot.counts)
 
 
-def test_keras_layers_match_whatever_numbers_the_process_has_reached():
-    def model(*names):
-        found = keras.Sequential(
-            [keras.Input([2]), *(keras.layers.Dense(2, name=x) for x in names)]
-        )
-        found.compile(keras.optimizers.SGD(0.5, momentum=0.9))
-        found.optimizer.build(found.trainable_variables)
-        return found
+def in_keras(*layers, frozen=()):
+    """A model whose momenta are the places of their variables, after one step."""
+    model = keras.Sequential([keras.Input([2]), *layers])
+    for index in frozen:
+        layers[index].trainable = False
+    model.compile(keras.optimizers.SGD(0.5, momentum=0.9))
+    model.optimizer.build(model.trainable_variables)
+    for place, variable in enumerate(model.optimizer.momentums):
+        variable.assign(np.full(variable.shape, place + 1))
+    model.optimizer.iterations.assign(1)
+    return model
 
-    first, second = model("dense", "dense_1", "last"), model("dense_1", "dense_2", "last")
-    for place, variable in enumerate(first.optimizer.momentums):
-        variable.assign(np.full(variable.shape, place))
-    first.optimizer.iterations.assign(1)
-    tw.keras.import_state(second, tw.keras.export_state(first))
-    assert [x.numpy().flat[0] for x in second.optimizer.momentums] == list(range(6))
+
+def dense(*names):
+    return [keras.layers.Dense(2, use_bias=False, name=name) for name in names]
+
+
+def test_keras_layers_match_whatever_numbers_the_process_has_reached():
+    def taken(model, **options):
+        tw.keras.import_state(model, snapshot, **options)
+        return [x.numpy().flat[0] for x in model.optimizer.momentums]
+
+    snapshot = tw.keras.export_state(in_keras(*dense("dense_1", "dense_2", "last")))
+    assert taken(in_keras(*dense("last", "dense_2", "dense_3"))) == [3, 1, 2]
+    longer = in_keras(*dense("dense", "dense_1", "dense_2", "last"))
+    assert taken(longer, strict=False) == [1, 2, 0, 3]
+    other = in_keras(*dense("first", "dense_7", "dense_9"))
+    names = {name: other.weights[0].path for name in snapshot.counts if "last" in name}
+    assert taken(other, names=names) == [3, 1, 2]
+
+    params = {"params": {x: {"kernel": jnp.zeros((2, 2))} for x in ("Dense_0", "Dense_1", "last")}}
+    state = tw.jax.import_state(optax.sgd(0.5, 0.9).init(params), snapshot, params)
+    assert [x[0, 0] for x in jax.tree.leaves(state)] == [-2, -4, -6]
+
+
+@pytest.mark.parametrize("names", [("block_0", "block_1", "block_2"), (None, None, None)])
+def test_keras_layers_are_not_shifted_past_frozen_ones(names):
+    snapshot = tw.keras.export_state(in_keras(*dense(*names), frozen=[2]))
+    with pytest.raises(ValueError, match="do not match"):
+        tw.keras.import_state(in_keras(*dense(*names), frozen=[0]), snapshot)
+
+
+def test_keras_variables_of_one_path_keep_their_order():
+    def part():
+        return keras.Model(x := keras.Input([2]), dense("fc")[0](x))
+
+    snapshot = tw.keras.export_state(in_keras(part(), part()))
+    assert list(snapshot.counts) == ["fc/kernel", "fc/kernel#2"]
+    model = in_keras(part(), part())
+    tw.keras.import_state(model, snapshot)
+    assert_same_snapshot(tw.keras.export_state(model), snapshot)
+
+
+def test_within_one_framework_nothing_is_turned_round():
+    model = nn.ConvTranspose2d(3, 3, 2)
+    snapshot, theirs = (
+        tw.torch.export_state(ours := stepped(model)),
+        torch.optim.AdamW(model.named_parameters(), 0.01),
+    )
+    tw.torch.import_state(theirs, snapshot)
+    assert torch.equal(theirs.state[model.weight]["exp_avg"], ours.state[model.weight]["m"])
+
+
+def test_a_bare_matrix_is_turned_round_only_with_a_warning_or_by_layouts():
+    model = nn.ParameterDict({"square": torch.zeros(4, 4), "oblong": torch.zeros(4, 6)})
+    snapshot = tw.torch.export_state(stepped(model))
+    params = {name: jnp.zeros(x.shape) for name, x in model.items()}
+    m = {name: snapshot.arrays(name)["m"] for name in params}
+    with pytest.warns(UserWarning, match="state of square is transposed on a guess; layouts="):
+        state = tw.jax.import_state(optax.adam(0.1).init(params), snapshot, params)
+    np.testing.assert_equal(jax.device_get(state[0].mu), m | {"square": m["square"].T})
+    state = tw.jax.import_state(state, snapshot, params, layouts={"square": "oi"})
+    np.testing.assert_equal(jax.device_get(state[0].mu), m)
+
+
+def test_parameters_without_names_go_by_order_with_a_warning():
+    first, second = (torch.optim.AdamW(nn.Linear(2, 2).parameters()) for _ in range(2))
+    with pytest.warns(UserWarning, match="param0, param1 are matched by their order alone"):
+        tw.torch.import_state(second, tw.torch.export_state(first))
+
+
+def test_empty_and_frozen_parameters_do_not_stand_in_the_way():
+    model = nn.ParameterDict(
+        {"empty": torch.zeros(0, 3), "late": torch.ones(2), "other": torch.ones(2)}
+    )
+    ours = stepped(model)
+    snapshot, theirs = tw.torch.export_state(ours), torch.optim.AdamW(model.parameters(), 0.01)
+    model["late"].requires_grad_(False).grad = None
+    tw.torch.import_state(theirs, snapshot, model)
+    theirs.step()
+    assert torch.equal(theirs.state[model["late"]]["exp_avg"], ours.state[model["late"]]["m"])
+    assert len(tw.torch.import_state(ours, tw.torch.export_state(theirs, model)).kept) == 3
 
 
 class Block(linen.Module):
@@ -230,5 +309,11 @@ def test_jax_refuses_other_parameters_and_forgotten_layouts():
         tw.jax.export_state(state, params, tw.SOAP(), layouts={"a/*": "oi"})
     with pytest.raises(ValueError, match="it has a/kernel, which params lacks"):
         tw.jax.export_state(state, {"b": params["a"], "head": params["head"]})
+    with pytest.raises(ValueError, match="lacks 'weight_average', which the recipe gives it"):
+        recipe = tw.Recipe(tw.Muon(), average=tw.Average())
+        tw.jax.export_state(state, params, recipe, layouts={"a/*": "oi"})
+    for wrong in (None, "state", optax.adam(0.1), {"mu": params}):
+        with pytest.raises(TypeError, match="Pass that state alone"):
+            tw.jax.export_state(wrong, params)
     with pytest.raises(TypeError, match="outside jit"):
         jax.jit(tw.jax.export_state)(state, params)

@@ -80,7 +80,7 @@ def test_each_parameter_keeps_its_own_count():
     assert run.export().counts["params/mix/kernel"] == 5
     assert error(run.weights(), stayed.weights(), START) < 1e-5
     with pytest.warns(UserWarning, match="one count for all .* mix/kernel has had 5"):
-        moved(run, KerasRun, keras.optimizers.AdamW())
+        moved(run, KerasRun, keras.optimizers.AdamW(0.01))
 
 
 # Narrow state
@@ -216,6 +216,30 @@ def test_a_partition_of_optimisers_is_read_by_parameter():
     assert error(run.weights(), TorchRun(recipe).train(GRADS).weights(), START) < 1e-5
 
 
+def test_what_else_an_optax_state_holds_is_named_or_cleared():
+    snapshot = TorchRun(tw.AdamW()).train(GRADS[:2]).export()
+    with pytest.warns(UserWarning, match=r"no place for this state: \[1\].scale"):
+        run = JaxRun(optax.chain(optax.adamw(0.1), optax.contrib.reduce_on_plateau())).take(
+            snapshot
+        )
+    assert (run.state[0][0].count, run.state[1].count) == (2, 0)
+
+    run = JaxRun(optax.MultiSteps(optax.adamw(optax.linear_schedule(1, 0, 9)), 4)).take(snapshot)
+    assert (run.state.gradient_step, run.state.inner_opt_state[2].count) == (2, 2)
+
+    run = JaxRun(optax.sgd(0.1, 0.9)).train(GRADS[:1]).take(snapshot, strict=False)
+    assert not any(x.any() for x in jax.tree.leaves(run.state))
+
+
+def test_a_jax_state_without_its_recipe_warns_where_the_recipe_matters():
+    rule = tw.SGD(0.1, 0.9, rate_in_momentum=True)
+    run = JaxRun(rule).train(GRADS[:1])
+    with pytest.warns(UserWarning, match="depend on rate_in_momentum.*pass recipe="):
+        other = TorchRun(rule).take(tw.jax.export_state(run.state, run.params))
+    m = other.export().arrays("mix.weight")["m"]
+    np.testing.assert_allclose(m, 0.1 * GRADS[0]["mix.weight"], rtol=1e-6)
+
+
 def test_keras_own_average_and_accumulation_go_on():
     recipe = tw.Recipe(tw.Adam(0.01, eps=1e-7, eps_on="raw"), average=tw.Average(0.7))
     adam = keras.optimizers.Adam(0.01, use_ema=True, ema_momentum=0.7)
@@ -240,7 +264,7 @@ def test_keras_own_average_and_accumulation_go_on():
             lambda model: torch.optim.RMSprop(model.parameters()),
             "this is a torch.*RMSprop",
         ),
-        (JaxRun, optax.rmsprop(0.01), r"this one has \[0\].nu"),
+        (JaxRun, optax.rmsprop(0.01), r"one that has \[0\].nu"),
         (KerasRun, keras.optimizers.Lion(), "this is a keras.*Lion"),
     ],
 )
@@ -308,7 +332,8 @@ def test_masks_averages_and_slots_of_the_run_are_not_lost_in_silence():
 def test_an_average_that_a_frameworks_own_optimiser_never_had_starts_from_the_weights():
     run = TorchRun(torch_adamw).train(GRADS[:3])
     for kind in RUNS:
-        found = moved(run, kind, tw.Recipe(tw.AdamW(), average=tw.Average(0.9))).export()
+        with pytest.warns(UserWarning, match="the average of .* starts now"):
+            found = moved(run, kind, tw.Recipe(tw.AdamW(0.01), average=tw.Average(0.9))).export()
         (name,) = (name for name in found.counts if "mix" in name)
         np.testing.assert_equal(found.arrays(name)["weight_average"], run.weights()["mix.weight"])
 

@@ -34,6 +34,11 @@ class Survey:
         self.remembered: Sequence[Record] | None = None
         self._model = None if model is None else weakref.ref(model)
 
+    @property
+    def model(self) -> keras.Layer | None:
+        """None if there was none, or it no longer exists."""
+        return None if self._model is None else self._model()
+
     def describe(
         self, variables: Sequence[Variable], key: Callable[[Variable], Hashable] = id
     ) -> list[Parameter]:
@@ -54,7 +59,7 @@ class Survey:
 
     def records(self) -> Sequence[Record] | None:
         """What the model tells now, as plain data. None if there never was one."""
-        if self._model is not None and (model := self._model()) is not None:
+        if (model := self.model) is not None:
             self._read(model)
         return self.remembered
 
@@ -70,8 +75,7 @@ class Survey:
         key: Callable[[Variable], Hashable],
     ) -> list[Parameter]:
         """Describe the variables as the model does. One outside it keeps the guess by its name."""
-        model = None if self._model is None else self._model()
-        if model is None:
+        if (model := self.model) is None:
             raise ValueError(
                 "Optimizer: the model that was given as model= no longer exists. Keep a reference "
                 "to it until the optimiser is built"

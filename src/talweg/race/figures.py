@@ -55,6 +55,8 @@ def plot_samples(result: Result, path: str | Path) -> None:
         >>> tw.race.plot_samples(result, "samples.png")
     """
     rows = {run.name: run.samples for run in result.runs if run.samples is not None}
+    if not rows:
+        raise ValueError("there are no samples to draw: the workload has no `samples`")
     count = max(map(len, rows.values()))
     figure = Figure(figsize=(count + 1.5, len(rows) + 0.5), dpi=150, layout="constrained")
     figure.suptitle("Samples from each entrant's model")

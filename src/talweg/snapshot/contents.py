@@ -5,16 +5,18 @@ import math
 import os
 import zlib
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NoReturn, Self
 
 import numpy as np
 
 from talweg._config import suggest
 from talweg.engine.counters import Counters
+from talweg.engine.parameters import Hints
 from talweg.recipe import Recipe
 from talweg.recipe.recipe import FORMAT_VERSION as RECIPE_VERSION
+from talweg.snapshot import axes
 from talweg.snapshot.records import Record
 from talweg.snapshot.tensors import TensorFile, Truncated
 
@@ -28,13 +30,11 @@ class Contents:
 
     Attributes:
         framework: The one that it was exported from: "torch", "jax" or "keras".
-        is_native: Whether the optimiser was that framework's own.
         recipe: As a recipe file has it, if it is known.
         run: The slots of the whole run.
     """
 
     framework: str
-    is_native: bool
     recipe: Mapping[str, Any] | None
     counters: Counters
     run: Mapping[str, float]
@@ -131,6 +131,12 @@ class Snapshot:
         except ValueError as error:
             raise ValueError(f"{os.fspath(path)}: {error}") from None
 
+    def __deepcopy__(self, memo: object) -> Self:
+        return self  # it never changes
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("a Snapshot cannot be pickled; use its save method, and Snapshot.load")
+
     def __repr__(self) -> str:
         contents = self._contents
         rules = ", ".join(sorted({record.rule for record in contents.records} - {""}))
@@ -140,9 +146,10 @@ class Snapshot:
         )
 
 
-def capture(contents: Contents, array: Callable[[int, str], np.ndarray]) -> Snapshot:
+def capture(contents: Contents, hints: Hints, array: Callable[[int, str], np.ndarray]) -> Snapshot:
     """Make a snapshot from `array(index of a record, key)`, which gives its own axes."""
-    tensors = TensorFile.temporary()
+    records = [axes.with_evidence(x, contents.framework, hints) for x in contents.records]
+    contents, tensors = replace(contents, records=records), TensorFile.temporary()
     for index, record in enumerate(contents.records):
         for key in record.keys:
             x = array(index, key)

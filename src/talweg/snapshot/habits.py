@@ -4,7 +4,6 @@
 """
 
 import re
-from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from typing import TypeAlias
 
@@ -39,10 +38,10 @@ def projections_of(key: Key) -> list[Key]:
     return [(*key[:-1], projection, *_FUSED[key[-1]]) for projection in PROJECTIONS]
 
 
-def model_name(names: Sequence[str]) -> set[str]:
-    """Keras may begin every path with the name of the model."""
-    roots = {name.partition("/")[0] if name.count("/") > 1 else "" for name in names}
-    return roots - {""} if len(roots) == 1 else set()
+def model_names(model: Sequence[Sequence[str]]) -> set[str]:
+    """Keras may begin every path with the name of the model, which this gives in each spelling."""
+    roots = [{name.partition("/")[0] for name in names if name.count("/") > 1} for names in model]
+    return set.intersection(*roots) if roots else set()
 
 
 def spellings(
@@ -62,33 +61,6 @@ def spellings(
     yield a, b
     yield from ((inner, b) for inner in _unwrapped(a))
     yield from ((a, inner) for inner in _unwrapped(b))
-
-
-def renumbered(model: Spelling) -> Spelling:
-    """With the layers of each kind counted from 0, as Keras would if they were its first.
-
-    Keras counts all the layers that a process has made, and gives the first no number.
-    """
-    numbers: dict[Key, set[int]] = defaultdict(set)
-
-    def numbered(key: Key) -> Iterator[tuple[Key, str, int]]:
-        """Each word of the key, with what leads to it and its number."""
-        for at, (word, after) in enumerate(zip(key, (*key[1:], ""), strict=False)):
-            if not (word.isdigit() and at and not key[at - 1].isdigit()):
-                yield (
-                    key[: at + 1],
-                    word,
-                    int(after) if after.isdigit() and not word.isdigit() else 0,
-                )
-
-    for path, _, number in (x for keys in model for key in keys for x in numbered(key)):
-        numbers[path].add(number)
-
-    def anew(key: Key) -> Key:
-        ranks = ((word, sorted(numbers[path]).index(n)) for path, word, n in numbered(key))
-        return tuple(x for word, rank in ranks for x in (word, str(rank))[: 1 + bool(rank)])
-
-    return [list(map(anew, keys)) for keys in model]
 
 
 def _unwrapped(model: Spelling) -> Iterator[Spelling]:

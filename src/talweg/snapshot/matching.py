@@ -4,19 +4,17 @@ Mostly one parameter answers to one. But a stack of layers answers to all its un
 torch's fused attention projection to a query, a key and a value. So it is pieces that are paired.
 """
 
+import re
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import compress, product
-from typing import NamedTuple, TypeAlias
+from itertools import chain, compress, product
+from typing import NamedTuple
 
-from talweg._config import WrongType, suggest
-from talweg.engine.names import dotted
-from talweg.snapshot import habits
+from talweg.snapshot import habits, renaming
 from talweg.snapshot.habits import Key, Spelling
 from talweg.snapshot.records import Record
-
-Names: TypeAlias = Mapping[str, str] | Callable[[str], str | None] | None
+from talweg.snapshot.renaming import Names
 
 _WHOLE, _PROJECTIONS, _LAYERS = "whole", "projections", "layers"
 
@@ -46,7 +44,7 @@ class Matches:
     """`pairs` has the snapshot's piece for each of the optimiser's that has one."""
 
     pairs: dict[Piece, Piece] = field(default_factory=dict)
-    ambiguous: list[str] = field(default_factory=list)
+    ambiguous: set[str] = field(default_factory=set)
 
     def by_target(self) -> dict[int, list[tuple[Piece, Piece]]]:
         """The pairs of each parameter that has all its pieces, in their order."""
@@ -66,86 +64,53 @@ def match(
 ) -> Matches:
     """Pair equal names, and the rest by the spelling that matches the most.
 
-    `in_keras` says so of the snapshot and of the optimiser. Keras' layers are numbered anew as a
-    last resort, and only if that matches them all.
+    `in_keras` says so of the snapshot and of the optimiser.
     """
-    renamed, own = _renamed(sources, names), [target.names for target in targets]
-    of_keras = compress((sources, targets), in_keras)
-    roots = {root for x in of_keras for root in habits.model_name([record.name for record in x])}
-    best = exact = Matches()
-    _pair(
-        exact,
-        _index(sources, _verbatim(renamed)),
-        _index(targets, _verbatim(own)),
-        sources,
-        targets,
-    )
-
-    def is_complete(found: Matches) -> bool:
-        return (len(found.used()), len(found.by_target())) == (len(sources), len(targets))
-
-    for theirs, ours in habits.spellings(renamed, own, roots):
-        if not is_complete(best):
-            found = _match(Matches(dict(exact.pairs)), sources, targets, theirs, ours)
-            best = max(best, found, key=_score)
-    for theirs, ours in habits.spellings(renamed, own, roots) if any(in_keras) else ():
-        if not is_complete(best):
-            theirs, ours = habits.renumbered(theirs), habits.renumbered(ours)
-            found = _match(Matches(), sources, targets, theirs, ours)
-            best = found if is_complete(found) else best
+    best = Matches()
+    for theirs, ours in _namings(sources, targets, names, in_keras):
+        exact = Matches()
+        for aliases in (slice(1), slice(None)):  # a parameter's first name comes first
+            offered = _index(sources, _verbatim(theirs, aliases), taken=set(exact.pairs.values()))
+            wanted = _index(targets, _verbatim(ours, aliases), taken=set(exact.pairs))
+            _pair(exact, offered, wanted, sources, targets)
+        roots = {
+            x for model in compress((theirs, ours), in_keras) for x in habits.model_names(model)
+        }
+        for a, b in habits.spellings(theirs, ours, roots):
+            found = _match(Matches(dict(exact.pairs)), sources, targets, a, b)
+            if (len(found.used()), len(found.by_target())) == (len(sources), len(targets)):
+                return found
+            best = max(best, found, key=lambda x: len(x.pairs) + len(x.ambiguous))
     return best
 
 
-def _verbatim(model: Sequence[Sequence[str]]) -> Spelling:
-    return [[(name,) for name in names] for names in model]
+def _verbatim(model: Sequence[Sequence[str]], aliases: slice) -> Spelling:
+    return [[(name,) for name in names[aliases]] for names in model]
 
 
-def _score(found: Matches) -> int:
-    return len(found.pairs) + len(found.ambiguous)
+def _namings(
+    sources: Sequence[Record], targets: Sequence[Record], names: Names, in_keras: tuple[bool, bool]
+) -> Iterator[tuple[list[tuple[str, ...]], list[tuple[str, ...]]]]:
+    """The names of both sides after the user's changes: as they are, and as Keras' `renumbered`.
 
+    Between two Keras models only the second means anything, since any process numbers its own way.
+    """
+    changes = renaming.changes(names, [name for source in sources for name in source.names])
+    renamed = [tuple(changes.get(name, name) for name in source.names) for source in sources]
+    if not all(in_keras):
+        yield renamed, [target.names for target in targets]
+    if any(in_keras):
+        own = [target.renumbered or target.names for target in targets]
+        pairs = zip(targets, own, strict=True)
+        paths = [zip(x.name.split("/"), new[0].split("/"), strict=True) for x, new in pairs]
+        layers = dict(chain(*paths))
 
-def _renamed(sources: Sequence[Record], names: Names) -> list[tuple[str, ...]]:
-    """The snapshot's names after the user's changes."""
-    if names is None:
-        return [source.names for source in sources]
-    if isinstance(names, Mapping):
-        names = _by_table(names, [name for source in sources for name in source.names])
-    elif not callable(names):
-        raise WrongType(f"names must be a mapping or a function, got {names!r:.80}")
-    renamed = [tuple(names(name) for name in source.names) for source in sources]
-    for source, each in zip(sources, renamed, strict=True):
-        if not all(isinstance(x, str | None) for x in each):
-            raise WrongType(f"names must give a string or None, and gave {each} for {source.name}")
-    return [
-        tuple(old if new is None else new for old, new in zip(source.names, each, strict=True))
-        for source, each in zip(sources, renamed, strict=True)
-    ]
+        def anew(source: Record, now: tuple[str, ...]) -> tuple[str, ...]:
+            if changes.keys().isdisjoint(source.names):
+                return source.renumbered or now
+            return tuple(re.sub(r"[^./]+", lambda x: layers.get(x[0], x[0]), name) for name in now)
 
-
-def _by_table(table: Mapping[str, str], known: Sequence[str]) -> Callable[[str], str | None]:
-    """A key is a parameter's name, or the path of a module that holds some. The longest wins."""
-
-    def leads_to(key: str, name: str) -> bool:
-        return f"{dotted(name)}.".startswith(f"{dotted(key)}.")
-
-    for key, new in table.items():
-        if not isinstance(key, str) or not isinstance(new, str):
-            raise WrongType(f"names must map strings to strings, got {key!r}: {new!r}")
-        if key not in known and not any(leads_to(key, name) for name in known):
-            raise ValueError(
-                "names maps the snapshot's names to the optimiser's, and the snapshot has no "
-                f"{key!r}; {suggest(key, known[:50])}"
-            )
-
-    def rename(name: str) -> str | None:
-        key = (
-            name
-            if name in table
-            else max((x for x in table if leads_to(x, name)), key=len, default=None)
-        )
-        return None if key is None else (table[key] + name[len(key) :]).lstrip("./")
-
-    return rename
+        yield list(map(anew, sources, renamed)), own
 
 
 def _match(
@@ -218,10 +183,7 @@ def _pair(
             continue
         theirs = ", ".join(sorted({sources[x.record].name for x in choices}))
         ours = ", ".join(sorted({targets[x.record].name for x in rivals}))
-        if (
-            clause := f"the snapshot's {theirs} could be the optimiser's {ours}"
-        ) not in found.ambiguous:
-            found.ambiguous.append(clause)
+        found.ambiguous.add(f"the snapshot's {theirs} could be the optimiser's {ours}")
 
 
 def _sharing_a_key(

@@ -31,7 +31,7 @@ class Native(NamedTuple):
     def record(self, parameter: Parameter, *others: str, **rest: Any) -> Record:
         """`others` are the keys of any arrays that it has beside the rule's."""
         keys = (*self.slots, *others)
-        return Record.of(parameter, self.rule, keys, variant=self.variant, **rest)
+        return Record.of(parameter, self.rule, keys, variant=self.variant, is_native=True, **rest)
 
 
 OPTAX = {

@@ -1,20 +1,22 @@
 """Whether one parameter can go on from its pieces of a snapshot, and the arrays that it gets."""
 
 import functools
+import math
 from collections.abc import Iterator, Sequence
 
 import numpy as np
 
 from talweg.engine.state import AVERAGE, OWN_ARRAYS
 from talweg.ops import work_dtype
-from talweg.snapshot import contents, statistics
+from talweg.snapshot import axes, contents, statistics, variants
 from talweg.snapshot.contents import Snapshot
 from talweg.snapshot.matching import Piece
 from talweg.snapshot.records import Record
+from talweg.snapshot.refusals import is_unnamed
 from talweg.snapshot.statistics import FACTORS, Source
-from talweg.snapshot.variants import CORRECTED_MAXIMUM, RATE_IN_MOMENTUM, family
+from talweg.snapshot.variants import CORRECTED_MAXIMUM, family
 
-_CALLED = {"mask": "pruning mask", "carry": "Kahan carry", AVERAGE: "average"}
+_CALLED = {"mask": "pruning mask", AVERAGE: "average"}
 
 
 class ParameterImport:
@@ -26,11 +28,16 @@ class ParameterImport:
     """
 
     def __init__(
-        self, snapshot: Snapshot, target: Record, pairs: Sequence[tuple[Piece, Piece]]
+        self,
+        snapshot: Snapshot,
+        framework: str,
+        target: Record,
+        pairs: Sequence[tuple[Piece, Piece]],
     ) -> None:
-        self._snapshot, self._target = snapshot, target
-        self._read = functools.partial(contents.read, snapshot)
+        self._snapshot, self._read = snapshot, functools.partial(contents.read, snapshot)
         self._records = [snapshot._contents.records[theirs.record] for _, theirs in pairs]
+        same_framework = framework == snapshot._contents.framework
+        self._target = target = axes.aligned(target, self._records[0], same_framework)
         rows = list(zip(self._records, pairs, strict=True))
         self._sources = [Source(x, theirs.span(x), ours.span(target)) for x, (ours, theirs) in rows]
         shapes = (_wrong_shape(x, theirs, target, ours) for x, (ours, theirs) in rows)
@@ -48,28 +55,51 @@ class ParameterImport:
         slots = [key for key in self._target.keys if key not in OWN_ARRAYS]
         return [] if self.wrong_shape else own if self.misfit else slots + own
 
-    def dropped(self) -> list[str]:
-        """What the snapshot has beside the rule's slots, and the target has no place for."""
-        offered = {key for record in self._records for key in record.by_weight}
-        return [_CALLED[key] for key in OWN_ARRAYS if key in offered and key not in self.keys]
-
-    def lacking(self) -> list[str]:
-        """What the target has beside its rule's slots, and the snapshot does not."""
-        return [
-            _CALLED[key] for key in ("mask", AVERAGE) if key in {*self._target.keys} - {*self.keys}
-        ]
-
     @property
-    def restarts_average(self) -> bool:
-        """Until its first update, a parameter is its own average."""
-        return bool(self.misfit and AVERAGE in self.keys and self._records[0].count)
+    def rates(self) -> tuple[float | None, float | None]:
+        """That of the next step, in the snapshot and here."""
+        return self._records[0].rate, self._target.rate
 
-    @property
-    def is_refactored(self) -> bool:
-        """Whether Adafactor's second moment is factored along other axes than it was."""
-        ours = statistics.factored_sizes(self._target)
-        changed = any(statistics.factored_sizes(x) != ours for x in self._records)
-        return changed and not self.misfit
+    def losses(self) -> Iterator[str]:
+        """What a strict import refuses. Each sentence has a place for the parameter's name."""
+        for key, called in () if self.wrong_shape else _CALLED.items():
+            if self._is_left_out(key):
+                yield f"the {called} of {{}} is left out"
+            elif self._starts_anew(key) and not self._records[0].is_native:
+                yield f"the {called} of {{}} starts anew"
+
+    def remarks(self) -> Iterator[str]:
+        """Likewise, what the user should know, though it is no reason to refuse."""
+        first, target = self._records[0], self._target
+        if self.wrong_shape:
+            return
+        if is_unnamed(first.name) and is_unnamed(target.name):
+            yield "{} are matched by their order alone; pass the model, to match them by name"
+        if axes.is_turned_on_a_guess(target, first):
+            yield "the state of {} is transposed on a guess; layouts= says what its axes mean"
+        if self._is_left_out("carry"):
+            yield "the Kahan carry of {} is left out"
+        for key, called in _CALLED.items():
+            if self._starts_anew(key) and first.is_native:
+                yield f"the {called} of {{}} starts now"
+        if self.misfit:
+            # Until its first update, a parameter is its own average.
+            if AVERAGE in self.keys and first.count:
+                yield "the average of {} starts anew with its rule"
+            return
+        if statistics.factored_sizes(first) != statistics.factored_sizes(target):
+            yield "the second moment of {} is factored along other axes here"
+        if variants.is_in_doubt(first, target, self._snapshot._contents.recipe is not None):
+            yield (
+                "the slots of {} depend on rate_in_momentum or max_of, which a JAX state does not "
+                "show; pass recipe= to JAX's export_state and import_state"
+            )
+
+    def _is_left_out(self, key: str) -> bool:
+        return key not in self.keys and any(key in record.by_weight for record in self._records)
+
+    def _starts_anew(self, key: str) -> bool:
+        return key not in self.keys and key in self._target.keys
 
     def array(self, key: str) -> np.ndarray:
         """One of the `keys`, in the target's own axes, and in C order."""
@@ -98,7 +128,7 @@ class ParameterImport:
         if key not in record.by_weight:
             return statistics.second_moment(record, self._read)[span.start : span.stop]
         x = contents.read_span(self._snapshot, record, key, span)
-        if key == "m" and (factor := self._momentum_factor(record)) != 1:
+        if key == "m" and (factor := variants.momentum_factor(record, self._target)) != 1:
             x *= factor
         return x
 
@@ -111,19 +141,6 @@ class ParameterImport:
     def _blocks(self) -> list[list[statistics.Block]] | None:
         return statistics.find_blocks(self._sources, self._target)
 
-    def _variants(self, record: Record) -> tuple[str, str]:
-        """The snapshot's and the target's. Where a state does not show it, see `import_state`."""
-        theirs, has_recipe = record.variant or "", self._snapshot._contents.recipe is not None
-        ours = self._target.variant
-        return theirs, (theirs if has_recipe else "") if ours is None else ours
-
-    def _momentum_factor(self, record: Record) -> float | None:
-        """What makes the next step the same with a momentum of the other variant, if anything."""
-        theirs, ours = (x == RATE_IN_MOMENTUM for x in self._variants(record))
-        if theirs == ours or not record.count:
-            return 1.0
-        return self._target.rate if ours else 1 / record.rate if record.rate else None
-
     def _misfits(self) -> Iterator[str]:
         target, first = self._target, self._records[0]
         for record in self._records:
@@ -133,9 +150,9 @@ class ParameterImport:
                 yield f"it had the slots {sorted(theirs)}, and now has {sorted(ours)}"
             if record.count != first.count:
                 yield f"the counts of {first.name} and {record.name} differ"
-            if self._variants(record).count(CORRECTED_MAXIMUM) == 1:
+            if variants.of_both(record, target).count(CORRECTED_MAXIMUM) == 1:
                 yield f"only one of the two has {CORRECTED_MAXIMUM}, which is optax's AMSGrad"
-            if "m" in ours and self._momentum_factor(record) is None:
+            if "m" in ours and variants.momentum_factor(record, self._target) is None:
                 yield "only one of the two has rate_in_momentum, and the rate is 0 or unknown"
         if not (
             not target.statistics
@@ -161,11 +178,12 @@ def _stacks(record: Record) -> str:
 def _wrong_shape(source: Record, theirs: Piece, target: Record, ours: Piece) -> str | None:
     """Attention's heads may have an axis in only one of them, so the outputs and inputs count."""
     a, b = theirs.dims(source), ours.dims(target)
-    if all(sorted(x)[1] == 1 for x in (a, b)):  # either has a single row, column or batch
-        a, b = (max(a), 1, 1), (max(b), 1, 1)
-    if a == b and (source.window == target.window or not (source.window and target.window)):
+    are_lines = math.prod(a) == max(a) == max(b) == math.prod(b)  # a row may answer to a column
+    windows = {source.window, target.window} - {()}
+    if (a == b or are_lines) and len(windows) < 2:
         return None
     return (
         f"it has shape {target.layout.shape} with the axes {target.layout.axes!r}, and the "
-        f"snapshot's {source.name} {source.layout.shape} with {source.layout.axes!r}"
+        f"snapshot's {source.name} {source.layout.shape} with {source.layout.axes!r}; "
+        "layouts= corrects the axes"
     )

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, fields
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 import numpy as np
 
@@ -32,6 +32,9 @@ class Record:
         variant: What its slots mean, where its rule offers a choice: see `variants.py`. It is
             None where the state does not show it.
         rate: The rate of its next step, where that is known.
+        is_native: Whether its optimiser is a framework's own.
+        axes_from: What its axes rest on: the user's "layouts", a framework's "habit" or a "guess".
+        renumbered: In Keras, its paths with the layers of each class counted from the first.
     """
 
     names: tuple[str, ...]
@@ -45,6 +48,9 @@ class Record:
     count: int = 0
     variant: str | None = ""
     rate: float | None = None
+    is_native: bool = False
+    axes_from: Literal["layouts", "habit", "guess"] = "habit"
+    renumbered: tuple[str, ...] = ()
 
     @classmethod
     def of(cls, parameter: Parameter, rule: str, by_weight: tuple[str, ...], **rest: Any) -> Self:
@@ -52,6 +58,7 @@ class Record:
         is_vector = len(layout.shape) < 2 or (
             parameter.role == "vector" and not parameter.place.weight
         )
+        by_weight = by_weight if layout.size else ()
         return cls(parameter.names, layout, parameter.dtype, is_vector, rule, by_weight, **rest)
 
     @classmethod

@@ -2,23 +2,19 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 
 from talweg._config import WrongType, convert
 from talweg._warnings import warn
-from talweg.engine.parameters import listed
-from talweg.recipe import Recipe
-from talweg.snapshot import matching
-from talweg.snapshot.contents import Snapshot, recipe_table
-from talweg.snapshot.matching import Names
+from talweg.engine.parameters import Hints, listed
+from talweg.snapshot import axes, matching, refusals
+from talweg.snapshot.contents import Snapshot
 from talweg.snapshot.parameter import ParameterImport
 from talweg.snapshot.records import Record
+from talweg.snapshot.renaming import Names
 from talweg.snapshot.report import ImportReport
-
-_MOST_LISTED = 40
-_LENIENT = "With strict=False, whatever does not fit starts afresh or is left out"
 
 
 class Transfer:
@@ -29,8 +25,9 @@ class Transfer:
     Args:
         framework: The optimiser's.
         targets: A record for each of its parameters.
+        hints: What the user has said of their axes.
         run_keys: The keys of its slots of the whole run.
-        recipe: Its recipe, where that is known.
+        frozen: The indices of the targets that the snapshot need not have.
     """
 
     def __init__(
@@ -38,45 +35,46 @@ class Transfer:
         snapshot: Snapshot,
         framework: str,
         targets: Sequence[Record],
+        hints: Hints,
         *,
         run_keys: Collection[str] = (),
-        recipe: Recipe | None = None,
+        frozen: Collection[int] = (),
         names: Names,
         strict: bool,
     ) -> None:
         contents, strict = snapshot._contents, convert(strict, bool, "strict")
-        sources = contents.records
+        targets = [axes.with_evidence(target, framework, hints) for target in targets]
         in_keras = contents.framework == "keras", framework == "keras"
-        matches = matching.match(sources, targets, names, in_keras)
+        matches = matching.match(contents.records, targets, names, in_keras)
         pairs, used = matches.by_target(), matches.used()
-        unused = [x.name for i, x in enumerate(sources) if i not in used]
-        unmatched = [x.name for i, x in enumerate(targets) if i not in pairs]
-        if matches.ambiguous or ((unused or unmatched) and (strict or not pairs)):
-            raise _name_error(matches.ambiguous, unmatched, unused)
+        unused = [x.name for i, x in enumerate(contents.records) if i not in used]
+        unmatched = [x.name for i, x in enumerate(targets) if i not in pairs and i not in frozen]
+        if matches.ambiguous:
+            raise refusals.of_ambiguous_names(sorted(matches.ambiguous))
+        if (unused or unmatched) and (strict or not pairs):
+            raise refusals.of_unmatched_names(unmatched, unused)
 
         self._imports = {
-            i: ParameterImport(snapshot, targets[i], x) for i, x in sorted(pairs.items())
+            index: ParameterImport(snapshot, framework, targets[index], pieces)
+            for index, pieces in pairs.items()
         }
-        named = {targets[i].name: x for i, x in self._imports.items()}
+        named = {targets[index].name: x for index, x in self._imports.items()}
         misfits = {name: x.misfit for name, x in named.items() if x.misfit}
-        losses = _losses(named, contents.is_native)
+        losses = _sentences(named, ParameterImport.losses)
         losses += [f"the run's {x!r} is left out" for x in contents.run if x not in run_keys]
         losses += [f"the run's {x!r} starts anew" for x in run_keys if x not in contents.run]
         if strict and (misfits or losses):
-            raise _misfit_error(misfits, losses)
+            raise refusals.of_misfits(misfits, losses)
         snapshot._tensors.verify()
 
-        notes = [*losses, *_remarks(named)]
-        if recipe and recipe_table(recipe) == contents.recipe:
-            notes += _changed_rate(
-                [(targets[i], sources[x[0][1].record]) for i, x in pairs.items()]
-            )
-        self.counters = contents.counters
-        self.counts = [self._imports[i].count if i in pairs else 0 for i in range(len(targets))]
-        self.run = {key: x for key, x in contents.run.items() if key in run_keys}
+        notes = losses + _sentences(named, ParameterImport.remarks)
+        notes += _changed_rate(named) if strict else []
         fresh = dict.fromkeys(unmatched, "the snapshot does not have it") | misfits
         kept = tuple(name for name in named if name not in misfits)
         self.report = ImportReport(kept, fresh, tuple(unused), tuple(notes))
+        self.counters = contents.counters
+        self.counts = [self._imports[i].count if i in pairs else 0 for i in range(len(targets))]
+        self.run = {key: x for key, x in contents.run.items() if key in run_keys}
         for note in notes:  # now, since a warning may be turned into an error
             warn(f"import_state: {note}")
 
@@ -98,60 +96,24 @@ def check_snapshot(snapshot: object) -> None:
         )
 
 
-def _losses(imports: dict[str, ParameterImport], is_native: bool) -> list[str]:
-    """The masks and averages that do not travel. A framework's own optimiser never had any."""
+def _sentences(
+    imports: Mapping[str, ParameterImport], templates: Callable[[ParameterImport], Iterable[str]]
+) -> list[str]:
+    """Each template once, filled with the parameters of which it holds."""
     found: dict[str, list[str]] = defaultdict(list)
-    for name, x in imports.items():
-        for what in () if x.wrong_shape else x.dropped():
-            found[f"the {what} of {{}} is left out"].append(name)
-        for what in () if x.wrong_shape or is_native else x.lacking():
-            found[f"the {what} of {{}} starts anew"].append(name)
-    return [text.format(listed(names)) for text, names in found.items() if "carry" not in text]
+    for name, each in imports.items():
+        for template in templates(each):
+            found[template].append(name)
+    return [template.format(listed(names)) for template, names in found.items()]
 
 
-def _remarks(imports: dict[str, ParameterImport]) -> Iterator[str]:
-    """What changes too little to refuse an import for it."""
-    remarks = {
-        "the Kahan carry of {} is left out": lambda x: "Kahan carry" in x.dropped(),
-        "the average of {} starts anew with its rule": lambda x: x.restarts_average,
-        "the second moment of {} is factored along other axes here": lambda x: x.is_refactored,
-    }
-    for text, holds in remarks.items():
-        if names := [name for name, x in imports.items() if holds(x)]:
-            yield text.format(listed(names))
-
-
-def _changed_rate(pairs: Sequence[tuple[Record, Record]]) -> list[str]:
-    """Under one recipe, the rates differ only if a group, a scheduler or a callback has set one."""
-    return [
-        f"{target.name} would have taken its next step at a rate of {source.rate:.6g}, and now "
-        f"takes it at {target.rate:.6g}; a rate that was set outside the recipe does not travel"
-        for target, source in pairs
-        if target.rate is not None
-        and source.rate is not None
-        and not math.isclose(target.rate, source.rate, rel_tol=1e-4)
-    ][:1]
-
-
-def _name_error(ambiguous: list[str], unmatched: list[str], unused: list[str]) -> ValueError:
-    lines = ["The names in the snapshot and in the optimiser do not match, so nothing was changed."]
-    lists = {"Ambiguous": ambiguous}
-    if not ambiguous:
-        lists = {"Only in the optimiser": unmatched, "Only in the snapshot": unused}
-    for title, items in lists.items():
-        lines += [f"{title}:", *_itemised(items)] if items else []
-    lines.append("names= maps the snapshot's names to the optimiser's.")
-    if "param0" in (*unmatched, *unused):
-        lines.append("A torch optimiser knows its parameters' names only if it is given the model.")
-    return ValueError("\n".join(lines))
-
-
-def _misfit_error(misfits: dict[str, str], losses: list[str]) -> ValueError:
-    items = [f"{name}: {reason}" for name, reason in misfits.items()] + losses
-    head = "The snapshot does not fit the optimiser, so nothing was changed."
-    return ValueError("\n".join([head, *_itemised(items), f"{_LENIENT}."]))
-
-
-def _itemised(items: list[str]) -> list[str]:
-    rest = [f"and {len(items) - _MOST_LISTED} more"] * (len(items) > _MOST_LISTED)
-    return [f"  {item}" for item in (*items[:_MOST_LISTED], *rest)]
+def _changed_rate(imports: Mapping[str, ParameterImport]) -> list[str]:
+    """A scheduler or a callback may have set a rate that the new optimiser knows nothing of."""
+    for name, each in imports.items():
+        was, now = each.rates
+        if was is not None and now is not None and not math.isclose(was, now, rel_tol=1e-4):
+            return [
+                f"{name} would have taken its next step at a rate of {was:.6g}, and now takes it "
+                f"at {now:.6g}, because an optimiser keeps its own rate"
+            ]
+    return []

@@ -12,7 +12,7 @@ from talweg.recipe.recipe import Recipe, as_recipe
 from talweg.rules import Rule
 from talweg.snapshot import Snapshot
 from talweg.snapshot.contents import capture
-from talweg.snapshot.matching import Names
+from talweg.snapshot.renaming import Names
 from talweg.snapshot.transfer import Transfer, check_snapshot
 
 
@@ -45,7 +45,7 @@ def export_state(
         <Snapshot of 2 parameters at step 0, from jax: adam>
     """
     flat = FlatState(state, params, _recipe(recipe), Hints.of(layouts, roles))
-    return capture(flat.contents(convert(step, Count | None, "step")), flat.read)
+    return capture(flat.contents(convert(step, Count | None, "step")), flat.hints, flat.read)
 
 
 def import_state(
@@ -70,8 +70,8 @@ def import_state(
         snapshot: From any framework's `export_state`, or from `Snapshot.load`.
         params: The parameters, with the weights that go with the snapshot.
         recipe: That of talweg's optimiser. A state does not show the options `rate_in_momentum`
-            and `max_of`, so without it they are taken from the snapshot's recipe, or if that has
-            none, to be at their defaults.
+            and `max_of`, so without it they are taken from the snapshot's recipe. If that has
+            none, a warning says where they matter.
         names: Maps the snapshot's names to those in `params`, where they differ by more than a
             framework's habits. A mapping may rename whole modules, and a function may give None
             for a name that stays.
@@ -94,8 +94,8 @@ def import_state(
         snapshot,
         "jax",
         flat.records(snapshot.step),
+        flat.hints,
         run_keys=flat.run_keys,
-        recipe=flat.recipe,
         names=names,
         strict=strict,
     )

@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Collection
 from dataclasses import replace
+from numbers import Number
 from typing import Any
 
 import jax
@@ -17,7 +18,7 @@ from talweg.engine.parameters import Hints, Parameter, listed
 from talweg.engine.plan import Entry
 from talweg.engine.validation import misfit
 from talweg.jax._parameters import parameters_of
-from talweg.jax._snapshots.places import Places
+from talweg.jax._snapshots.places import Places, not_a_state
 from talweg.jax._treatment import Treatment
 from talweg.jax._tree import Leaves, PyTree
 from talweg.jax._upgrade import placed
@@ -34,10 +35,12 @@ class FlatState:
     """A state of talweg's or of optax's own, with the parameters and any recipe that it is for."""
 
     def __init__(self, state: PyTree, params: PyTree, recipe: Recipe | None, hints: Hints) -> None:
-        self.recipe, given = recipe, Leaves(params)
+        self.recipe, self.hints, given = recipe, hints, Leaves(params)
         self._leaves, self._structure = jax.tree.flatten(state)
         if any(is_traced(x) or isinstance(x, jax.ShapeDtypeStruct) for x in self._leaves):
             raise TypeError("a snapshot needs the state's real arrays, outside jit and eval_shape")
+        if not all(isinstance(x, jax.Array | np.ndarray | Number) for x in self._leaves):
+            raise not_a_state(f"a {type(state).__name__}")
         self._places = places = Places(state, given.names)
         self._weights = dict(zip(given.names, given.arrays, strict=True))
         self._parameters = [x for x in parameters_of(params, hints) if x.name in places.holdings]
@@ -75,7 +78,7 @@ class FlatState:
         run = {key: self._number(leaf) for key, leaf in places.run.items()}
         records = [replace(x, count=counts[x.name]) for x in self.records(counters.step)]
         recipe = recipe_table(self.recipe)
-        return Contents("jax", not places.has_talweg, recipe, counters, run, records)
+        return Contents("jax", recipe, counters, run, records)
 
     def read(self, index: int, key: str) -> np.ndarray:
         return decoded(self._arrays(self._parameters[index].name), _numpy, key)
@@ -105,6 +108,9 @@ class FlatState:
         for index, parameter in enumerate(self._parameters):
             for key, x in transfer.arrays(index):
                 self._write(parameter.name, key, x)
+            if kind := places.holdings[parameter.name].kind:  # no count shows that SGD's is new
+                for key in kind.slots.keys() - transfer.keys(index):
+                    self._write(parameter.name, key, np.zeros(parameter.shape, "float32"))
         for leaf in (*places.steps, *places.pruner_counts):
             self._put(leaf, np.full(np.shape(self._leaves[leaf]), step))
         pairs = [pair for x in places.counters for pair in zip(x, transfer.counters, strict=True)]
@@ -127,9 +133,8 @@ class FlatState:
         weight = _numpy(self._weights[name]) if key == "carry" else None
         like = {k: jax.ShapeDtypeStruct(y.shape, y.dtype) for k, y in self._arrays(name).items()}
         is_narrow = narrow.has_8_bits(x) or narrow.has_8_bits(like[key])
-        for part, codes in (
-            narrow.recode({key: x}, like, weight) if is_narrow else {key: x}
-        ).items():
+        encoded = narrow.recode({key: x}, like, weight) if is_narrow else {key: x}
+        for part, codes in encoded.items():
             self._put(self._places.holdings[name].arrays[part], codes)
 
     def _put(self, leaf: int, value: Any) -> None:
@@ -145,13 +150,11 @@ class FlatState:
 
     def _check_kind(self) -> None:
         places = self._places
-        if places.unknown and not places.has_talweg:
-            raise TypeError(
-                "a snapshot serves the state of talweg's optimiser and of optax's adam, adamw and "
-                f"sgd, and this one has {listed(places.unknown)}"
-            )
+        arrays = [path for path, leaf in places.unknown.items() if np.ndim(self._leaves[leaf])]
+        if arrays and not places.has_talweg:
+            raise not_a_state(f"one that has {listed(arrays)}")
         if places.unknown:
-            warn(f"a snapshot leaves out the chain's other state: {listed(places.unknown)}")
+            warn(f"a snapshot has no place for this state: {listed(list(places.unknown))}")
         if self.recipe is not None and not places.has_talweg:
             raise TypeError("recipe= is for talweg's optimiser, and this state is optax's own")
 
@@ -163,21 +166,21 @@ class FlatState:
         statistics = {key: x for key, x in shapes.items() if key in holding.statistics}
         for key in (key for key in by_weight if shapes[key] != parameter.shape):
             raise misfit(name, f"{key!r} has shape {shapes[key]}, not {parameter.shape}")
-        view, variant = holding.view, holding.kind and holding.kind.variant
-        record = Record.of(
-            parameter, holding.rule, by_weight, statistics=statistics, view=view, variant=variant
-        )
+        view, kind = holding.view, holding.kind
+        rest = {"variant": kind and kind.variant, "is_native": kind is not None, "view": view}
+        record = Record.of(parameter, holding.rule, by_weight, statistics=statistics, **rest)
         if view and Treatment(holding.rule).is_matrix_rule and view.order != parameter.layout.order:
             raise misfit(name, "its axes were others; pass the optimiser's layouts= here too")
         if self.recipe is None or holding.kind:
             return record
-        rule = self._entries[name].rule
+        entry = self._entries[name]
+        rule, advice = entry.rule, "pass the optimiser's recipe, roles= and layouts="
         if holding.rule not in ("", rule.name):
             raise misfit(
-                name,
-                f"its rule is {holding.rule}, and the recipe gives it {rule.name}; pass the "
-                "optimiser's recipe, roles= and layouts=",
+                name, f"its rule is {holding.rule}, and the recipe gives it {rule.name}; {advice}"
             )
+        for key in (key for key in Record.of_entry(entry).keys if key not in record.keys):
+            raise misfit(name, f"it lacks {key!r}, which the recipe gives it; {advice}")
         rate = next_rate(self.recipe, rule, step)
         return replace(record, rule=rule.name, variant=variant_of(rule), rate=rate)
 

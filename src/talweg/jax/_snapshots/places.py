@@ -1,7 +1,8 @@
 """Finds where an optax state keeps what, as indices into the list of its leaves."""
 
+import re
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 import numpy as np
@@ -14,7 +15,11 @@ from talweg.jax._tree import PyTree
 from talweg.layout import View
 from talweg.snapshot import native
 
+Path: TypeAlias = tuple[Any, ...]
+
 _STEP_COUNTS = ("count", "gradient_step")
+_WRAPPERS = re.compile(r"Schedule|Inject\w*Hyperparams|ApplyIfFinite|MultiSteps")
+"""The classes of optax's states that keep a step count, and nothing else that a run needs."""
 
 
 @dataclass
@@ -45,7 +50,7 @@ class Places:
         steps: The counts that schedules and wrappers keep.
         accumulating: How many gradients each `MultiSteps` has gathered for its next step.
         pruner_counts: The counts of talweg's pruners, which follow the step.
-        unknown: The paths of any other arrays.
+        unknown: Any other leaves, by their paths.
     """
 
     def __init__(self, state: PyTree, names: list[str]) -> None:
@@ -57,25 +62,44 @@ class Places:
         self.run: dict[str, int] = {}
         self.steps: list[int] = []
         self.accumulating: list[int] = []
-        self.unknown: list[str] = []
+        self.unknown: dict[str, int] = {}
         self.pruner_counts: list[int] = []
         self.has_talweg = False
+        self._pruners: list[State] = []
+        self._step_paths: dict[int, Path] = {}
+        self._accumulators: list[Path] = []
         indices = structure.unflatten(range(len(leaves)))
-        nodes = jax.tree.leaves_with_path(indices, is_leaf=_is_known)
-        for path, node in (pair for pair in nodes if not isinstance(pair[1], PrunerState)):
-            if isinstance(node, State):
-                self._add_optimizer(node)
-            elif _upgrade.is_format1(node):
-                raise ValueError("this state is of format 1: pass it through talweg.jax.upgrade")
-            elif _is_known(node):
-                self._add_native(node)
+        if not any(map(_is_of_an_optimizer, jax.tree.leaves(indices, _is_of_an_optimizer))):
+            raise not_a_state(f"a {type(state).__name__}")
+        self._visit((), indices, owner="")
+        for leaf, path in self._step_paths.items():  # outside MultiSteps, they count micro-steps
+            if all(path[: len(inner)] == inner for inner in self._accumulators):
+                self.steps.append(leaf)
             else:
-                self._add_other(path, node)
+                self.unknown[jax.tree_util.keystr(path)] = leaf
         if not self.holdings:
             kind = native.STATELESS
             self.holdings = {name: Holding(kind.rule, kind=kind) for name in names}
-        for _, node in (pair for pair in nodes if isinstance(pair[1], PrunerState)):
-            self._add_pruner(node.pruning)
+        for pruner in self._pruners:
+            self._add_pruner(pruner)
+
+    def _visit(self, path: Path, node: Any, owner: str) -> None:
+        """`owner` is the class of the innermost of optax's states that holds the node."""
+        kind = type(node).__name__ if _is_of_an_optimizer(node) else ""
+        if isinstance(node, State):
+            self._add_optimizer(node)
+        elif isinstance(node, PrunerState):
+            self._pruners.append(node.pruning)
+        elif isinstance(node, tuple) and _upgrade.is_format1(node):
+            raise ValueError("this state is of format 1: pass it through talweg.jax.upgrade")
+        elif kind in native.OPTAX:
+            self._add_native(node)
+        elif isinstance(node, int):
+            self._add_other(path, node, owner)
+        else:
+            self._accumulators += [path] if kind == "MultiStepsState" else []
+            for key, child in jax.tree.leaves_with_path(node, is_leaf=lambda x: x is not node):
+                self._visit(path + key, child, kind or owner)
 
     def _add_optimizer(self, state: State) -> None:
         self.has_talweg = True
@@ -111,15 +135,15 @@ class Places:
         if kind.counts:
             self.counts[_leaf(node.count)] = list(found)
 
-    def _add_other(self, path: tuple[Any, ...], leaf: int) -> None:
-        fields = [getattr(key, "name", None) for key in path]
-        last = next((x for x in reversed(fields) if x != "value"), None)
-        if last in _STEP_COUNTS:
-            self.steps.append(leaf)
+    def _add_other(self, path: Path, leaf: int, owner: str) -> None:
+        fields = (getattr(key, "name", None) for key in reversed(path))
+        last = next((x for x in fields if x != "value"), None)
+        if not _WRAPPERS.search(owner):
+            self.unknown[jax.tree_util.keystr(path)] = leaf
+        elif last in _STEP_COUNTS:
+            self._step_paths[leaf] = path
         elif last == "mini_step":
             self.accumulating.append(leaf)
-        elif self._shapes[leaf] and "acc_grads" not in fields:
-            self.unknown.append(jax.tree_util.keystr(path))
 
     def _claim(self, name: str, holding: Holding) -> None:
         if name not in self._names:
@@ -130,10 +154,16 @@ class Places:
             )
 
 
-def _is_known(node: object) -> bool:
-    is_optax = type(node).__module__.startswith("optax.") and type(node).__name__ in native.OPTAX
-    is_ours = isinstance(node, State | PrunerState)
-    return is_optax or is_ours or (isinstance(node, tuple) and _upgrade.is_format1(node))
+def not_a_state(found: str) -> TypeError:
+    return TypeError(
+        "a snapshot serves the state of talweg's optimiser and of optax's adam, adamw and sgd, and "
+        f"this is {found}. Pass that state alone, such as a TrainState's opt_state, in the classes "
+        "that tx.init gave it"
+    )
+
+
+def _is_of_an_optimizer(node: object) -> bool:
+    return isinstance(node, tuple) and type(node).__module__.startswith(("optax.", "talweg."))
 
 
 def _leaf(boxed: Any) -> int:

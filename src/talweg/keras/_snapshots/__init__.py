@@ -6,12 +6,13 @@ from typing import Any
 import keras
 
 from talweg._config import WrongType
+from talweg.engine.parameters import Hints
 from talweg.keras import _averages
 from talweg.keras._optimizer import Optimizer, optimizer_of
 from talweg.keras._snapshots.holders import Holder, NativeHolder, OwnHolder
 from talweg.snapshot import ImportReport, Snapshot
 from talweg.snapshot.contents import capture
-from talweg.snapshot.matching import Names
+from talweg.snapshot.renaming import Names
 from talweg.snapshot.transfer import Transfer, check_snapshot
 
 
@@ -37,7 +38,7 @@ def export_state(
         <Snapshot of 2 parameters at step 0, from keras: adamw>
     """
     holder = _holder(optimizer, model, layouts)
-    return capture(holder.contents(), holder.read)
+    return capture(holder.contents(), holder.hints, holder.read)
 
 
 def import_state(
@@ -81,8 +82,8 @@ def import_state(
         snapshot,
         "keras",
         holder.records(snapshot.step),
+        holder.hints,
         run_keys=holder.run_keys,
-        recipe=holder.recipe,
         names=names,
         strict=strict,
     )
@@ -107,7 +108,7 @@ def _holder(source: Any, model: keras.Layer | None, layouts: Mapping[str, str] |
             )
         optimizer.build(model.trainable_variables)
     if not isinstance(optimizer, Optimizer):
-        return NativeHolder(optimizer, model, layouts)
+        return NativeHolder(optimizer, model, Hints.of(layouts, None))
     if layouts is not None:
         raise TypeError("layouts= is for Keras' own optimisers; talweg's knows that already")
-    return OwnHolder(optimizer)
+    return OwnHolder(optimizer, optimizer._survey.model if model is None else model)

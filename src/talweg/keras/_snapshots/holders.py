@@ -1,7 +1,7 @@
 """Reads and writes the variables of talweg's optimiser, or of one of Keras' own, by parameter."""
 
 import functools
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -16,9 +16,9 @@ from talweg.keras import _hooks, _state
 from talweg.keras._backends import backend
 from talweg.keras._optimizer import Optimizer
 from talweg.keras._parameters import Variable, is_trained
+from talweg.keras._snapshots.numbering import renumbered
 from talweg.keras._survey import Survey
 from talweg.ops import work_dtype
-from talweg.recipe import Recipe
 from talweg.snapshot import native
 from talweg.snapshot.contents import Contents, plain_counters, recipe_table
 from talweg.snapshot.records import Record, decoded, in_blocks, joined, next_rate
@@ -31,11 +31,12 @@ class Holder:
     Keras' own average travels as a recipe's would.
     """
 
-    recipe: Recipe | None = None
     run_keys: Collection[str] = ()
 
-    def __init__(self, optimizer: Any, params: Sequence[Variable]) -> None:
-        self._optimizer, self._params = optimizer, params
+    def __init__(
+        self, optimizer: Any, params: Sequence[Variable], model: keras.Layer | None, hints: Hints
+    ) -> None:
+        self._optimizer, self._params, self._model, self.hints = optimizer, params, model, hints
         self._iterations = _hooks.attribute(optimizer, "_iterations")
         self._accumulation = optimizer.gradient_accumulation_steps or 1
         self._ema_keys = (AVERAGE,) if optimizer.use_ema else ()
@@ -83,12 +84,10 @@ class Holder:
 class OwnHolder(Holder):
     """talweg's optimiser."""
 
-    recipe: Recipe
-
-    def __init__(self, optimizer: Optimizer) -> None:
+    def __init__(self, optimizer: Optimizer, model: keras.Layer | None) -> None:
         optimizer._check_not_swapped("save or load")
         self._executor = optimizer._settled()
-        super().__init__(optimizer, self._executor.params)
+        super().__init__(optimizer, self._executor.params, model, optimizer._survey.hints)
         self.recipe = self._executor.plan.recipe
         self.run_keys = run_state(self.recipe)
         if self._ema_keys and self.recipe.average:
@@ -101,7 +100,8 @@ class OwnHolder(Holder):
             Record.of_entry(entry, count, next_rate(self.recipe, entry.rule, step, scale))
             for entry, count in zip(executor.plan.entries, counts, strict=True)
         )
-        return [replace(x, by_weight=x.by_weight + self._ema_keys) for x in records]
+        with_ema = [replace(x, by_weight=x.by_weight + self._ema_keys) for x in records]
+        return renumbered(with_ema, self._model)
 
     def contents(self) -> Contents:
         self._executor.check_whole()
@@ -110,7 +110,7 @@ class OwnHolder(Holder):
         counters = plain_counters(Counters(*map(_numpy, state.counters)))
         run = {key: float(_numpy(x)) for key, x in state.run.items()}
         recipe, records = recipe_table(self.recipe), self.records(counters.step)
-        return Contents("keras", False, recipe, counters, run, records)
+        return Contents("keras", recipe, counters, run, records)
 
     def read(self, index: int, key: str) -> np.ndarray:
         if key in self._ema_keys:
@@ -153,24 +153,22 @@ class OwnHolder(Holder):
 class NativeHolder(Holder):
     """One of Keras' own optimisers, which has one count for all its variables."""
 
-    def __init__(
-        self, optimizer: Any, model: keras.Layer | None, layouts: Mapping[str, str] | None
-    ) -> None:
+    def __init__(self, optimizer: Any, model: keras.Layer | None, hints: Hints) -> None:
         self._kind = native.of_keras(optimizer)
         variables = _hooks.attribute(optimizer, "_trainable_variables")
         trained = list({optimizer._var_key(x): x for x in variables if is_trained(x)}.values())
-        super().__init__(optimizer, trained)
-        survey = Survey(Hints.of(layouts, None), model)
-        self._parameters = survey.describe(trained, optimizer._var_key)
+        super().__init__(optimizer, trained, model, hints)
+        self._parameters = Survey(hints, model).describe(trained, optimizer._var_key)
 
     def records(self, step: int) -> list[Record]:
         rest = {"count": step, "rate": self._rate(step)}
-        return [self._kind.record(x, *self._ema_keys, **rest) for x in self._parameters]
+        records = [self._kind.record(x, *self._ema_keys, **rest) for x in self._parameters]
+        return renumbered(records, self._model)
 
     def contents(self) -> Contents:
         step = self._steps()
         counters = Counters(step=step, lr=self._rate(max(step - 1, 0)))
-        return Contents("keras", True, None, counters, {}, self.records(step))
+        return Contents("keras", None, counters, {}, self.records(step))
 
     def read(self, index: int, key: str) -> np.ndarray:
         x = _values(self._variable(index, key))

@@ -8,7 +8,7 @@ from torch import nn
 
 from talweg._config import WrongType
 from talweg.snapshot import ImportReport, Snapshot
-from talweg.snapshot.matching import Names
+from talweg.snapshot.renaming import Names
 from talweg.snapshot.transfer import check_snapshot
 from talweg.torch._optimizer import Optimizer
 from talweg.torch._snapshots import native, own

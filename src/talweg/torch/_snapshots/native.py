@@ -12,8 +12,8 @@ from talweg.engine.counters import Counters
 from talweg.engine.parameters import Hints, Parameter
 from talweg.snapshot import ImportReport, Snapshot, native
 from talweg.snapshot.contents import Contents, capture
-from talweg.snapshot.matching import Names
 from talweg.snapshot.native import Native
+from talweg.snapshot.renaming import Names
 from talweg.snapshot.transfer import Transfer
 from talweg.torch import _parameters
 from talweg.torch._distributed import shards
@@ -34,7 +34,9 @@ def export(
     layouts: Mapping[str, str] | None,
     step: int | None,
 ) -> Snapshot:
-    members, step = _members(optimizer, model, layouts), convert(step, Count | None, "step")
+    hints, step = Hints.of(layouts, None), convert(step, Count | None, "step")
+    everyone = _members(optimizer, model, hints)
+    members = [x for x in everyone if x.param.requires_grad or optimizer.state.get(x.param)]
     tables = [optimizer.state.get(member.param, {}) for member in members]
     if step is None and not all(member.kind.counts for member in members):
         native.warn_of_unknown_step()
@@ -55,7 +57,7 @@ def export(
         return x.to("cpu", dtype).numpy(force=True)
 
     counters = Counters(step=step, lr=float(optimizer.param_groups[0]["lr"]))
-    return capture(Contents("torch", True, None, counters, {}, records), array)
+    return capture(Contents("torch", None, counters, {}, records), hints, array)
 
 
 def take(
@@ -66,12 +68,15 @@ def take(
     names: Names,
     strict: bool,
 ) -> ImportReport:
-    members = _members(optimizer, model, layouts)
-    targets = [member.kind.record(member.parameter) for member in members]
-    transfer = Transfer(snapshot, "torch", targets, names=names, strict=strict)
+    members = _members(optimizer, model, hints := Hints.of(layouts, None))
+    targets = [x.kind.record(x.parameter, rate=float(x.group["lr"])) for x in members]
+    frozen = {index for index, member in enumerate(members) if not member.param.requires_grad}
+    transfer = Transfer(
+        snapshot, "torch", targets, hints, frozen=frozen, names=names, strict=strict
+    )
     for index, (param, _, group, kind) in enumerate(members):
         optimizer.state.pop(param, None)  # torch makes it anew at a parameter's first update
-        if not transfer.counts[index] or not kind.slots:
+        if not transfer.counts[index] or not transfer.keys(index):
             continue
         table = {}
         for key, x in transfer.arrays(index):
@@ -85,10 +90,9 @@ def take(
 
 
 def _members(
-    optimizer: torch.optim.Optimizer, model: nn.Module | None, layouts: Mapping[str, str] | None
+    optimizer: torch.optim.Optimizer, model: nn.Module | None, hints: Hints
 ) -> list[_Member]:
-    """A frozen parameter is among them only if it has state."""
-    groups, hints = optimizer.param_groups, Hints.of(layouts, None)
+    groups = optimizer.param_groups
     kinds = [native.of_torch(optimizer, group) for group in groups]
     given = [
         (group["param_names"][at], x) if "param_names" in group else x
@@ -105,10 +109,10 @@ def _members(
         _Member(x, known[x], group, kind)
         for group, kind in zip(groups, kinds, strict=True)
         for x in group["params"]
-        if x.requires_grad or optimizer.state.get(x)
+        if x.is_floating_point() or x.is_complex()
     ]
     for param, parameter, *_ in members:
-        if not param.is_floating_point() or param.is_meta or _parameters.is_flattened(param):
+        if param.is_complex() or param.is_meta or _parameters.is_flattened(param):
             raise ValueError(
                 f"a snapshot needs real floating-point parameters in their own shapes, and "
                 f"{parameter.name} is complex, on the meta device or a flattened shard"

@@ -12,8 +12,8 @@ from talweg.engine.narrow import has_8_bits, scales_of
 from talweg.engine.state import AVERAGE, run_state
 from talweg.snapshot import ImportReport, Snapshot
 from talweg.snapshot.contents import Contents, capture, plain_counters, recipe_table
-from talweg.snapshot.matching import Names
 from talweg.snapshot.records import Record, in_blocks, joined, next_rate
+from talweg.snapshot.renaming import Names
 from talweg.snapshot.transfer import Transfer
 from talweg.torch import _parameters
 from talweg.torch._distributed import shards
@@ -34,7 +34,7 @@ def export(optimizer: Optimizer, model: nn.Module | None) -> Snapshot:
     def array(index: int, key: str) -> np.ndarray:
         return joined(executor.plan.entries[index], key, functools.partial(_read, executor, index))
 
-    return capture(Contents("torch", False, recipe, counters, run, records), array)
+    return capture(Contents("torch", recipe, counters, run, records), training.hints, array)
 
 
 def take(
@@ -52,8 +52,8 @@ def take(
         snapshot,
         "torch",
         targets,
+        training.hints,
         run_keys=run_state(recipe),
-        recipe=recipe,
         names=names,
         strict=strict,
     )
