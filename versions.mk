@@ -24,6 +24,7 @@ SLICE := \
 	tests/test_keras_hooks.py \
 	tests/test_tensorflow_hooks.py \
 	tests/test_triton.py \
+	tests/test_snapshot_travel.py \
 	tests/test_doctor.py \
 	tests/test_cli.py
 

@@ -1,6 +1,10 @@
 import gc
 import os
 import signal
+from importlib.util import find_spec
+from unittest import mock
+
+import sampling
 
 # Compiling is most of what JAX and TensorFlow cost here. XLA's own rewrites, which can change the
 # numbers, stay on; only the tuning of its machine code is left out. A slice of test_grid.py
@@ -13,6 +17,29 @@ os.environ.setdefault(
 
 # A process that was started in the background ignores Ctrl-C, which some tests press.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+def pytest_addoption(parser):
+    parser.addoption("--everything", action="store_true", help="run all of each sampled grid")
+
+
+def pytest_collection(session):
+    """XLA's older emitters compile in half the time. TensorFlow's XLA dies of that flag, so it is
+    there only while JAX reads its flags, which it does once."""
+    only_cuda = all("test_cuda" in argument for argument in session.config.args)
+    if not only_cuda and find_spec("jax") and find_spec("optax"):
+        from jax.extend.backend import get_compile_options
+        from jax_helpers import QUICK_FLAGS
+
+        with mock.patch.dict(os.environ, XLA_FLAGS=f"{QUICK_FLAGS} {os.environ['XLA_FLAGS']}"):
+            get_compile_options(1, 1)
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("everything"):
+        left_out = sampling.left_out(items)
+        config.hook.pytest_deselected(items=[item for item in items if item in left_out])
+        items[:] = [item for item in items if item not in left_out]
 
 
 def pytest_collection_finish():

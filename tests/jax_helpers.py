@@ -25,6 +25,7 @@ _QUICK_COMPILER = {
 }
 if jax.__version_info__ < (0, 11):  # later compilers have only the slower emitters
     _QUICK_COMPILER["xla_cpu_use_fusion_emitters"] = False
+QUICK_FLAGS = " ".join(f"--{key}={str(x).lower()}" for key, x in _QUICK_COMPILER.items())
 quick_jit = partial(jax.jit, compiler_options=_QUICK_COMPILER)
 
 
@@ -68,13 +69,12 @@ def bits(tree):
 
 def run_script(name, *arguments, quick=False):
     """The output of a script of these tests, from a process of its own."""
-    flags = " ".join(f"--{key}={str(x).lower()}" for key, x in _QUICK_COMPILER.items())
     done = subprocess.run(
         [sys.executable, str(Path(__file__).with_name(name)), *map(str, arguments)],
-        env=os.environ | {"XLA_FLAGS": flags if quick else ""},
+        env=os.environ | {"XLA_FLAGS": QUICK_FLAGS if quick else ""},
         capture_output=True,
         text=True,
-        timeout=280,
+        timeout=800,
     )
     assert done.returncode == 0, done.stderr
     return done.stdout

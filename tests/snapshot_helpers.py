@@ -3,6 +3,8 @@
 Weights and gradients are tables in torch's names and axes. Frameworks are imported on first use.
 """
 
+from functools import reduce
+
 import numpy as np
 from harness import problem
 
@@ -118,10 +120,13 @@ class JaxRun:
 
     def tree(self, table):
         import jax.numpy as jnp
-        from flax.traverse_util import unflatten_dict
 
-        arrays = {name: jnp.asarray(channels_last(name, x), "float32") for name, x in table.items()}
-        return unflatten_dict({self.path(name): x for name, x in arrays.items()})
+        tree = {}
+        for name, x in table.items():
+            *layers, last = self.path(name)
+            layer = reduce(lambda node, key: node.setdefault(key, {}), layers, tree)
+            layer[last] = jnp.asarray(channels_last(name, x), "float32")
+        return tree
 
     def train(self, grads):
         for grad in grads:
@@ -129,10 +134,7 @@ class JaxRun:
         return self
 
     def weights(self):
-        from flax.traverse_util import flatten_dict
-
-        arrays = flatten_dict(self.params)
-        return {name: as_in_torch(name, arrays[self.path(name)]) for name in SHAPES}
+        return {k: as_in_torch(k, reduce(dict.get, self.path(k), self.params)) for k in SHAPES}
 
     def export(self, **options):
         return tw.jax.export_state(self.state, self.params, self.recipe, **options)

@@ -49,6 +49,7 @@ def by_torch(recipe):
         ("adafactor", tw.Average(0.5, start=2)),
     ],
 )
+@pytest.mark.sampled
 def test_it_follows_averaged_model_skips_a_nan_and_resumes(name, average, path):
     recipe = tw.Recipe(RULES[name], skip_nonfinite=True, average=average)
     weights, expected = by_torch(recipe)

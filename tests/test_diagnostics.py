@@ -28,6 +28,7 @@ def assert_describes(found, grads, before, after, rel=1e-5):
 @pytest.mark.filterwarnings("ignore:Gradients do not exist")
 @pytest.mark.parametrize("name", ["adamw", "adafactor", "muon", "shampoo"])
 @pytest.mark.parametrize("path", [*COMPILED, "torch-eager"])
+@pytest.mark.sampled
 def test_they_describe_the_last_step_and_change_nothing(name, path):
     recipe = tw.Recipe(RULES[name], clip=tw.Clip(1.0))
     grads = [{key: x for key, x in grad.items() if key != "b"} for grad in GRADS]

@@ -18,12 +18,14 @@ def recipe(name):
 
 @every_rule
 @pytest.mark.parametrize("path", PATHS)
+@pytest.mark.sampled
 def test_float64_agrees_with_numpy(name, path):
     grid.float64_agrees_with_numpy(ALL_RULES[name], path)
 
 
 @every_rule
 @pytest.mark.parametrize("path", [*COMPILED, "torch-eager"])
+@pytest.mark.sampled
 def test_float32_agrees_with_numpy_skips_a_nan_and_resumes_exactly(name, path):
     grid.float32_agrees_skips_a_nan_and_resumes_exactly(ALL_RULES[name], path)
 
@@ -40,6 +42,7 @@ def test_xla_agrees_with_its_machine_code_optimised(name):
 @every_rule
 @pytest.mark.filterwarnings("ignore:Gradients do not exist")
 @pytest.mark.parametrize("path", [*COMPILED, "torch-eager", "keras-eager"])
+@pytest.mark.sampled
 def test_gradients_may_be_absent_late_or_alternating(name, path):
     grid.gradients_may_be_absent_late_or_alternating(ALL_RULES[name], path)
 
@@ -63,6 +66,7 @@ def test_the_rate_follows_the_run_and_the_bias_correction_the_parameter(path):
 
 @every_rule
 @pytest.mark.parametrize("path", ["torch-fused", "torch-eager", "jax-jit"])
+@pytest.mark.sampled
 def test_tensors_may_be_tiny_or_empty(name, path):
     grid.tensors_may_be_tiny_or_empty(ALL_RULES[name], path)
 
@@ -79,6 +83,7 @@ def test_tiny_and_empty_tensors_do_not_disturb_the_others(name):
 
 @pytest.mark.parametrize("name", ["adam", "qhadam", "adafactor", "shampoo", "soap", "muon"])
 @pytest.mark.parametrize("path", COMPILED)
+@pytest.mark.sampled
 def test_a_hundred_gradients_near_eps_agree(name, path):
     params, grads = problem({"w": (6, 6), "b": (5,)}, steps=100, scale=1e-7)
     expected = run("numpy", RULES[name], params, grads, "float64")

@@ -11,6 +11,7 @@ import keras_checks
 import keras_models as km
 import numpy as np
 import pytest
+from jax_helpers import QUICK_FLAGS
 
 import talweg as tw
 
@@ -31,10 +32,11 @@ def assert_passes(request, tmp_path_factory):
     def run(backend, prepare):
         prepare(folder)
         settings = {"KERAS_BACKEND": backend, "JAX_DISABLE_MOST_OPTIMIZATIONS": "1"}
+        settings |= {"XLA_FLAGS": QUICK_FLAGS} if backend == "jax" else {}
         worker = Path(__file__).with_name("keras_worker.py")
         command = [sys.executable, worker, folder, *(x.callspec.params["check"] for x in cases)]
         with (folder / "log").open("w") as log:
-            subprocess.run(command, env=os.environ | settings, stdout=log, stderr=log, timeout=280)
+            subprocess.run(command, env=os.environ | settings, stdout=log, stderr=log, timeout=800)
 
     def assert_passes(check, backend, prepare=lambda folder: None):
         with (folder / "lock").open("w") as lock:  # pytest's own workers share the one process

@@ -38,6 +38,7 @@ def by_formula(name, rule):
 
 @pytest.mark.parametrize("path", [*COMPILED, "torch-eager"])
 @pytest.mark.parametrize("options", [{}, {"nesterov": False, "rounds": 3}, {"balance": True}])
+@pytest.mark.sampled
 def test_muon_in_float32_follows_its_formula_in_float64(options, path):
     rule = tw.Muon(0.5, 0.9, weight_decay=0.1, **options)
     expected = {name: by_formula(name, rule) for name in SHAPES}

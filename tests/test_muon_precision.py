@@ -68,6 +68,7 @@ def test_half_follows_float64_over_several_steps(path, dtype):
 
 @pytest.mark.parametrize("rounds", [None, 3, 6])
 @pytest.mark.parametrize("scale", [0, 1e-9, 1.5e-9, 3e-9, 1e-7, 1, 1e15])
+@pytest.mark.sampled
 def test_half_stays_bounded_on_a_large_gradient_of_rank_one_at_any_scale(scale, rounds):
     """Spread over many entries, its squares are the first to underflow."""
     grad = np.full((384, 768), scale / (384 * 768) ** 0.5)

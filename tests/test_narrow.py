@@ -118,6 +118,7 @@ def test_rounding_is_right_on_average(code):
 
 
 @every_rule
+@pytest.mark.sampled
 def test_the_kernels_follow_float32_and_equal_the_eager_path(rule):
     params, grads = problem(SHAPES, steps=6)
     wide = run("torch-eager", larger_blocks(rule), params, grads)
@@ -144,6 +145,7 @@ def test_the_kernels_follow_float32_and_equal_the_eager_path(rule):
         ("keras-eager", "soap", "int8"),
     ],
 )
+@pytest.mark.sampled
 def test_jax_and_keras_follow_float32_skip_and_resume(path, name, width):
     params, grads = problem({key: SHAPES[key] for key in ("a", "b", "small")}, steps=6)
     recipe = in_width(RULES[name], width, skip_nonfinite=True)

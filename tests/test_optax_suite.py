@@ -41,6 +41,7 @@ def test_the_suite_was_found():
 
 
 @pytest.mark.parametrize("test", TESTS)
+@pytest.mark.sampled
 def test_a_preset_passes(test, monkeypatch):
     for name in NAMES:
         monkeypatch.setattr(alias, name, stand_in(name))

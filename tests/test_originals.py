@@ -85,6 +85,7 @@ def original(name):
 
 @pytest.mark.parametrize("path", [*COMPILED, "torch-eager"])
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.sampled
 def test_fifty_steps_in_float32_follow_the_original(name, path):
     trained, evaluated = original(name)
     with start(path, CASES[name][0], PARAMS) as training:

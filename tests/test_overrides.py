@@ -57,6 +57,7 @@ def test_the_first_rule_wins_and_then_every_table_applies(path):
 
 @pytest.mark.parametrize("name", ["adamw", "adafactor", *MATRIX_RULES])
 @pytest.mark.parametrize("path", [*COMPILED, "torch-eager"])
+@pytest.mark.sampled
 def test_layer_decay_scales_the_rate_of_each_layer(name, path):
     rule, depths = RULES[name], dict(zip(SHAPES, (3, 2, 2, 1, 1, 0), strict=True))
     scaled = {key: rule.with_settings(lr=rule.lr * 0.5**depth) for key, depth in depths.items()}
@@ -122,6 +123,7 @@ def test_the_layers_are_found_from_the_names(model):
 @pytest.mark.parametrize("name", MATRIX_RULES)
 @pytest.mark.parametrize("path", ["numpy", *COMPILED, "torch-eager"])
 @pytest.mark.parametrize("split", [3, (8, 5, 8)], ids=str)
+@pytest.mark.sampled
 def test_a_split_matrix_moves_as_its_parts_would(name, path, split):
     """With blocks of 6, the second split has stacks of one shape twice."""
     params, grads = problem({"qkv": (21, 7), "qkv_bias": (21,)}, steps=5)

@@ -236,6 +236,7 @@ def test_a_preset_follows_its_library(name, case):
 
 @pytest.mark.parametrize("path", COMPILED)
 @pytest.mark.parametrize("name", [name for name in PRESETS if "adafactor" in name])
+@pytest.mark.sampled
 def test_adafactor_follows_its_library_in_every_frameworks_layout(name, path):
     check(path, name, 0)
 

@@ -11,7 +11,7 @@ import torch
 from PIL import Image
 from scipy.spatial.transform import Rotation
 
-from talweg.race import corpus, race
+from talweg.race import corpus, plot_samples, race
 from talweg.race.baselines import BASELINES
 from talweg.race.llama import Llama
 from talweg.race.loading import load_workload
@@ -135,6 +135,12 @@ def test_unusable_images_are_refused_by_name(tmp_path):
     for name, message in ("small", "has 1 tiles"), ("cut", "truncated"), ("words", "not an image"):
         with pytest.raises(ValueError, match=f"{name}.png.*{message}"):
             pixels(tmp_path / f"{name}.png")
+
+
+def test_samples_cannot_be_drawn_where_there_are_none(tmp_path):
+    result = race(["adamw"], "regression", steps=2, progress=False)
+    with pytest.raises(ValueError, match="no samples to draw"):
+        plot_samples(result, tmp_path / "samples.png")
 
 
 def test_the_pixel_model_learns_a_photograph_and_reports_bits_rms_and_samples():

@@ -14,6 +14,7 @@ CASES = json.loads((Path(__file__).parent / "reference/rules.json").read_text())
 
 @pytest.mark.parametrize("path", ["numpy", "torch-eager", *COMPILED])
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case["rule"]["name"])
+@pytest.mark.sampled
 def test_rule_gives_the_original_numbers(case, path):
     params = {"w": np.array(case["param"])}
     grads = [{"w": np.array(grad)} for grad in case["grads"]]

@@ -26,6 +26,7 @@ HALVES = [torch.bfloat16, torch.float16]
 
 
 @every_rule
+@pytest.mark.sampled
 def test_float16_weights_and_zero_gradients_give_no_update_and_finite_state(rule):
     params = leaves((6, 6), (4,), dtype=torch.float16)
     before, optimizer = (
@@ -130,6 +131,7 @@ def test_a_long_streak_of_skips_warns_once():
 
 @pytest.mark.parametrize("path", ["torch-fused", "jax-jit", "keras-eager"])
 @pytest.mark.parametrize("rule", [tw.Shampoo(block_size=1024), tw.SOAP(block_size=1024), tw.Muon()])
+@pytest.mark.sampled
 def test_a_wide_layer_with_rank_one_and_then_zero_gradients_stays_finite(rule, path):
     rng = np.random.default_rng(0)
     grad = np.outer(rng.standard_normal(16), rng.standard_normal(784))

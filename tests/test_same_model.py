@@ -127,5 +127,6 @@ def in_keras(kind, name):
         ("conv", "muon"),
     ],
 )
+@pytest.mark.sampled
 def test_the_same_model_trains_to_the_same_weights(kind, name, train):
     assert error(train(kind, name), in_torch(kind, name), task(kind)[0]) < 1e-6

@@ -39,6 +39,7 @@ def full_recipe(rule):
 
 
 @pytest.mark.parametrize("name", [*ALL_RULES, "auto"])
+@pytest.mark.sampled
 def test_every_rule_goes_round_the_frameworks_between_refreshes_and_in_mid_ramp(name, tmp_path):
     recipe = tw.auto(20) if name == "auto" else full_recipe(ALL_RULES[name])
     stayed, run = TorchRun(recipe).train(GRADS), TorchRun(recipe).train(GRADS[:5])

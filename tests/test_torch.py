@@ -39,6 +39,7 @@ both_paths = pytest.mark.parametrize("fused", [True, False])
 def test_a_model_learns_on_the_fused_path(rule):
     model = Tied()
     rate = 0.03 if hasattr(rule, "eps") or rule.name == "muon" else 0.1
+    rate = 0.01 if rule.name == "rmsprop" else rate  # at 0.03, torch's own does not settle either
     optimizer = Optimizer(model, rule.with_checked_settings(lr=rate, weight_decay=0.0))
     first = loss_of(model, tokens(0))
     train(model, optimizer, range(80))

@@ -42,6 +42,7 @@ def late_branch(step):
 
 @every_rule
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.sampled
 def test_a_run_resumed_after_every_step_is_bit_identical(rule, dtype):
     whole = Tied(dtype)
     reference = Optimizer(whole, full_recipe(rule))

@@ -84,6 +84,7 @@ def test_the_fake_device_is_as_strict_as_cuda():
 
 @every_variant
 @pytest.mark.parametrize("fused", [True, False])
+@pytest.mark.sampled
 def test_a_run_with_failures_mixes_no_devices_and_equals_the_cpus(rule, fused, with_kernels):
     with accelerator():
         found = eventful_run(rule, DEVICE, fused)

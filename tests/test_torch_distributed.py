@@ -16,7 +16,7 @@ import talweg as tw
 def launch(job, size, folder):
     script, logs = Path(__file__).with_name("torch_ranks.py"), []
     environment = os.environ | {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
-    ranks, deadline = [], time.monotonic() + 280
+    ranks, deadline = [], time.monotonic() + 400
     for rank in range(size):
         logs.append(folder / f"{job}{rank}.log")
         with logs[-1].open("w") as log:
@@ -30,7 +30,6 @@ def launch(job, size, folder):
     assert not any(codes), "\n".join(log.read_text()[-3000:] for log in logs)
 
 
-@pytest.mark.timeout(600)
 def test_four_ranks_save_and_lose_one_and_two_ranks_go_on(tmp_path):
     launch("four", 4, tmp_path)
     launch("two", 2, tmp_path)

@@ -68,6 +68,7 @@ def tensors(draw):
     lr=st.floats(0, 0.1),
     weight_decay=st.sampled_from([0.0, 0.3]),
 )
+@pytest.mark.sampled
 def test_fused_equals_eager_and_stays_inside(rule, specs, dtype, present, lr, weight_decay):
     recipe = tw.Recipe(
         rule.with_checked_settings(lr=lr, weight_decay=weight_decay), clip=tw.Clip(3.0)

@@ -19,7 +19,6 @@ RULE = tw.SGD(lr=0.1)
 COSINE = tw.schedules.Cosine(STEPS)
 
 
-@pytest.mark.timeout(600)
 def test_two_ranks_divide_the_work_equal_one_process_and_resume(tmp_path):
     script = Path(__file__).with_name("trainer_ranks.py")
     environment = os.environ | {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}

@@ -66,6 +66,7 @@ def wide_bytes(ptx, access):
     ],
     ids=str,
 )
+@pytest.mark.sampled
 def test_kernels_compile_to_wide_accesses_and_no_spills(
     name, dtype, architecture, width, monkeypatch, tmp_path
 ):

@@ -11,7 +11,7 @@ permissions:
 jobs:
   test:
     runs-on: ubuntu-latest
-    timeout-minutes: 45
+    timeout-minutes: 90
     env:
       PIP_NO_CACHE_DIR: "1" # the frameworks fill most of a runner's disk
     steps:
@@ -19,7 +19,7 @@ jobs:
       - uses: actions/setup-python@v5
         with:
           python-version: "3.11"
-      - run: make test
+      - run: make test ARGS=--everything
 
   versions:
     runs-on: ubuntu-latest

@@ -76,7 +76,11 @@ def start(
 
             stack.enter_context(jax.enable_x64(dtype == "float64"))
         kind = {"numpy": _NumPy, "torch": _Torch, "jax": _Jax, "keras": _Keras}[framework]
-        options |= {"compiler_options": _OPTIMISED} if mode == "optimised" else {}
+        if mode == "optimised":
+            emitters = (
+                {"xla_cpu_use_fusion_emitters": True} if jax.__version_info__ < (0, 11) else {}
+            )
+            options["compiler_options"] = _OPTIMISED | emitters
         yield kind(as_recipe(recipe), params, dtype, mode != "eager", **options)
 
 
