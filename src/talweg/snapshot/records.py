@@ -1,20 +1,21 @@
 """What a snapshot says of one parameter, and what an optimiser that imports one says of its own."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any, Literal, Self
 
 import numpy as np
 
 from talweg.engine import merging
-from talweg.engine.narrow import Code, code_in, dtype_of, has_8_bits, is_scales, scales_of
+from talweg.engine.narrow import is_scales
 from talweg.engine.parameters import Parameter
 from talweg.engine.plan import Entry
 from talweg.engine.state import OWN_ARRAYS
 from talweg.layout import Layout, Shape, View
-from talweg.ops import Array, host, work_dtype
+from talweg.ops import Array, host
 from talweg.recipe import Recipe
+from talweg.rules import Rule
 from talweg.snapshot.variants import variant_of
 
 
@@ -151,37 +152,10 @@ _VIEW = ("order", "dims", "block_size", "parts")
 _PLAIN = [x.name for x in fields(Record) if x.name not in ("layout", "view")]
 
 
-def next_rate(recipe: Recipe, rule: Any, step: int, scale: Array = 1.0) -> float | None:
+def next_rate(recipe: Recipe, rule: Rule, step: int, scale: Array = 1.0) -> float | None:
     """None if the rate also follows the weights, or is not a plain number."""
     rate = None if recipe.auto_rate else float(recipe.rate(host, rule, step)) * float(scale)
     return rate if rate is not None and math.isfinite(rate) else None
-
-
-def decoded(arrays: Mapping[str, Any], fetch: Callable[[Any], np.ndarray], key: str) -> np.ndarray:
-    """The values of one of a parameter's arrays, given how to `fetch` an array as NumPy's.
-
-    An 8-bit carry stays in its codes, which mean nothing without the weights.
-    """
-    found = {name: fetch(arrays[name]) for name in (key, *scales_of(key, arrays))}
-    if key == "mask" or (key == "carry" and has_8_bits(found[key])):
-        return found[key]
-    code = code_in(found, key, weight_dtype="") or Code()
-    return np.asarray(code.read(host, found, key, work_dtype(dtype_of(found[key]))))
-
-
-def joined(entry: Entry, key: str, read: Callable[[str], np.ndarray]) -> np.ndarray:
-    """One of a record's arrays, given how to `read` the entry's own, which may be in blocks."""
-    if not (keys := merging.block_keys(entry.state).get(key)) or entry.view is None:
-        return read(key)
-    return entry.view.merge(host, list(map(read, keys)))
-
-
-def in_blocks(entry: Entry, key: str, x: np.ndarray) -> Iterator[tuple[str, np.ndarray]]:
-    """The inverse of `joined`: the entry's own arrays, each with its key."""
-    if not (keys := merging.block_keys(entry.state).get(key)) or entry.view is None:
-        yield key, x
-    else:
-        yield from zip(keys, entry.view.split(host, x), strict=True)
 
 
 def _frozen(value: Any) -> Any:

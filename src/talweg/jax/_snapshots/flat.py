@@ -26,7 +26,8 @@ from talweg.ops.jax_versions import is_traced
 from talweg.recipe import Recipe
 from talweg.snapshot import native
 from talweg.snapshot.contents import Contents, plain_counters, recipe_table
-from talweg.snapshot.records import Record, decoded, next_rate
+from talweg.snapshot.records import Record, next_rate
+from talweg.snapshot.storage import decoded, encoded
 from talweg.snapshot.transfer import Transfer
 from talweg.snapshot.variants import variant_of
 
@@ -130,11 +131,8 @@ class FlatState:
                 )
 
     def _write(self, name: str, key: str, x: np.ndarray) -> None:
-        weight = _numpy(self._weights[name]) if key == "carry" else None
-        like = {k: jax.ShapeDtypeStruct(y.shape, y.dtype) for k, y in self._arrays(name).items()}
-        is_narrow = narrow.has_8_bits(x) or narrow.has_8_bits(like[key])
-        encoded = narrow.recode({key: x}, like, weight) if is_narrow else {key: x}
-        for part, codes in encoded.items():
+        new = encoded(key, x, self._arrays(name), lambda: _numpy(self._weights[name]))
+        for part, codes in new.items():
             self._put(self._places.holdings[name].arrays[part], codes)
 
     def _put(self, leaf: int, value: Any) -> None:

@@ -21,7 +21,8 @@ from talweg.keras._survey import Survey
 from talweg.ops import work_dtype
 from talweg.snapshot import native
 from talweg.snapshot.contents import Contents, plain_counters, recipe_table
-from talweg.snapshot.records import Record, decoded, in_blocks, joined, next_rate
+from talweg.snapshot.records import Record, next_rate
+from talweg.snapshot.storage import decoded, encoded, in_blocks, joined
 from talweg.snapshot.transfer import Transfer
 
 
@@ -138,12 +139,12 @@ class OwnHolder(Holder):
             if key in self._ema_keys:
                 backend.restore(self._ema(index), x)
                 continue
-            weight = _numpy(param) if key == "carry" else None
-            for name, codes in narrow.recode(
-                dict(in_blocks(entry, key, x)), entry.state, weight
-            ).items():
-                backend.restore(table[name], codes)
-                unwritten.remove(name)
+            for block_key, block in in_blocks(entry, key, x):
+                for name, codes in encoded(
+                    block_key, block, entry.state, lambda: _numpy(param)
+                ).items():
+                    backend.restore(table[name], codes)
+                    unwritten.remove(name)
         for key in unwritten:
             backend.restore(
                 table[key], _state.first_value(backend.xp, entry.state[key], param, entry.view)

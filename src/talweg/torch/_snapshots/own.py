@@ -12,8 +12,9 @@ from talweg.engine.narrow import has_8_bits, scales_of
 from talweg.engine.state import AVERAGE, run_state
 from talweg.snapshot import ImportReport, Snapshot
 from talweg.snapshot.contents import Contents, capture, plain_counters, recipe_table
-from talweg.snapshot.records import Record, in_blocks, joined, next_rate
+from talweg.snapshot.records import Record, next_rate
 from talweg.snapshot.renaming import Names
+from talweg.snapshot.storage import in_blocks, joined
 from talweg.snapshot.transfer import Transfer
 from talweg.torch import _parameters
 from talweg.torch._distributed import shards
