@@ -140,15 +140,13 @@ class OwnHolder(Holder):
                 backend.restore(self._ema(index), x)
                 continue
             for block_key, block in in_blocks(entry, key, x):
-                for name, codes in encoded(
-                    block_key, block, entry.state, lambda: _numpy(param)
-                ).items():
+                new = encoded(block_key, block, entry.state, lambda: _numpy(param))
+                for name, codes in new.items():
                     backend.restore(table[name], codes)
-                    unwritten.remove(name)
+                unwritten -= new.keys()
         for key in unwritten:
-            backend.restore(
-                table[key], _state.first_value(backend.xp, entry.state[key], param, entry.view)
-            )
+            first = _state.first_value(backend.xp, entry.state[key], param, entry.view)
+            backend.restore(table[key], first)
 
 
 class NativeHolder(Holder):
@@ -172,8 +170,7 @@ class NativeHolder(Holder):
         return Contents("keras", None, counters, {}, self.records(step))
 
     def read(self, index: int, key: str) -> np.ndarray:
-        x = _values(self._variable(index, key))
-        return x if key == AVERAGE or self._kind.sign == 1 else -x
+        return self._signed(key, _values(self._variable(index, key)))
 
     def write(self, transfer: Transfer) -> None:
         steps = transfer.counters.step
@@ -182,12 +179,13 @@ class NativeHolder(Holder):
             steps = native.one_count(dict(zip(names, transfer.counts, strict=True)), steps)
         for index in range(len(self._params)):
             for key, x in transfer.arrays(index):
-                backend.restore(
-                    self._variable(index, key), x if key == AVERAGE or self._kind.sign == 1 else -x
-                )
+                backend.restore(self._variable(index, key), self._signed(key, x))
             for key in self._kind.slots.keys() - transfer.keys(index):
                 _zero(self._variable(index, key))
         self._finish(transfer, steps)
+
+    def _signed(self, key: str, x: np.ndarray) -> np.ndarray:
+        return x if key == AVERAGE or self._kind.sign == 1 else -x
 
     def _variable(self, index: int, key: str) -> Variable:
         return self._ema(index) if key == AVERAGE else self._of(index, self._kind.slots[key])
