@@ -171,10 +171,8 @@ def read_span(snapshot: Snapshot, record: Record, key: str, span: range) -> np.n
 
 
 def recipe_table(recipe: Recipe | None) -> dict[str, Any] | None:
-    """A recipe as `Contents` has it, whether or not that has been through a file."""
-    if recipe is None:
-        return None
-    return json.loads(json.dumps({"version": RECIPE_VERSION, **recipe.to_dict()}))
+    """A recipe as a recipe file has it."""
+    return None if recipe is None else {"version": RECIPE_VERSION, **recipe.to_dict()}
 
 
 def plain_counters(counters: Counters) -> Counters:

@@ -206,21 +206,11 @@ def _gather(executor: Executor) -> Iterator[tuple[int, dict[str, Tensor]]]:
     """The divided state, from its owners. It goes to the CPU as it comes, to spare the device."""
     if not executor.ownership or not executor.owners or executor.ownership.size == 1:
         return
-    collectives = executor.ownership.collectives
-    collectives.meet("state_dict()")
-    for index, owner in executor.owners.items():
-        own, device, table = executor.state.own[index], executor.params[index].device, {}
-        for key, spec in executor.plan.entries[index].state.items():
-            if key in ("mask", AVERAGE):  # every rank has its own part of these
-                continue
-            if key in own:
-                table[key] = collectives.broadcast(own[key].contiguous(), owner).to(
-                    "cpu", copy=True
-                )
-            else:
-                empty = torch.empty(spec.shape, dtype=getattr(torch, spec.dtype), device=device)
-                table[key] = collectives.broadcast(empty, owner).cpu()
-        yield index, table
+    executor.ownership.collectives.meet("state_dict()")
+    for index in executor.owners:
+        # Every rank has its own part of a mask and of an average.
+        keys = [key for key in executor.plan.entries[index].state if key not in ("mask", AVERAGE)]
+        yield index, {key: executor.from_owner(index, key).to("cpu", copy=True) for key in keys}
 
 
 def _merge(group: Group, saved: Mapping[str, Any], rule: Rule, lr_is_factor: bool) -> Group:

@@ -105,21 +105,10 @@ def _read(executor: Executor, index: int, key: str) -> np.ndarray:
     entry, table = executor.plan.entries[index], executor.state.own[index]
     if index in executor.owners and key not in ("mask", AVERAGE):
         keys = (key, *scales_of(key, entry.state))
-        table = {name: _from_owner(executor, index, name) for name in keys}
+        table = {name: executor.from_owner(index, name) for name in keys}
     is_carry_code = key == "carry" and has_8_bits(table[key])
-    return shards.whole(table[key] if is_carry_code else narrow.decoded(entry, table, key)).numpy(
-        force=True
-    )
-
-
-def _from_owner(executor: Executor, index: int, key: str) -> Tensor:
-    assert executor.ownership is not None
-    spec, x = executor.plan.entries[index].state[key], executor.state.own[index].get(key)
-    if x is None:
-        x = torch.empty(
-            spec.shape, dtype=getattr(torch, spec.dtype), device=executor.params[index].device
-        )
-    return executor.ownership.collectives.broadcast(x.contiguous(), executor.owners[index])
+    values = table[key] if is_carry_code else narrow.decoded(entry, table, key)
+    return shards.whole(values).numpy(force=True)
 
 
 def _write(executor: Executor, index: int, key: str, x: Tensor) -> set[str]:

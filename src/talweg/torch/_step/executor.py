@@ -118,6 +118,15 @@ class Executor:
         self.shared: set[int] = set()
         """The entries whose memory reaches into another's."""
 
+    def from_owner(self, index: int, key: str) -> Tensor:
+        """One array of an entry whose state a single rank holds. Every rank must call this."""
+        assert self.ownership is not None
+        spec, x = self.plan.entries[index].state[key], self.state.own[index].get(key)
+        if x is None:
+            dtype, device = getattr(torch, spec.dtype), self.params[index].device
+            x = torch.empty(spec.shape, dtype=dtype, device=device)
+        return self.ownership.collectives.broadcast(x.contiguous(), self.owners[index])
+
     def still_fits(self) -> bool:
         """Whether no parameter has changed its type, shape or strides, and no state has moved."""
         if self.ownership:
