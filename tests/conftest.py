@@ -1,9 +1,12 @@
 import gc
 import os
 import signal
+import sys
+import types
 from importlib.util import find_spec
 from unittest import mock
 
+import pytest
 import sampling
 
 # Compiling is most of what JAX and TensorFlow cost here. XLA's own rewrites, which can change the
@@ -46,3 +49,19 @@ def pytest_collection_finish():
     """With three frameworks imported, each full pass of the collector takes most of a second."""
     gc.freeze()
     gc.set_threshold(20_000)
+
+
+@pytest.fixture
+def scratch_namespace(monkeypatch, tmp_path):
+    """A module for an example to run in, in an empty folder. Its new rules are then forgotten."""
+    from talweg import Rule
+    from talweg.schedules import Schedule
+
+    module = types.ModuleType("example")
+    monkeypatch.setitem(sys.modules, module.__name__, module)
+    monkeypatch.chdir(tmp_path)
+    before = [(family._members, dict(family._members)) for family in (Rule, Schedule)]
+    yield vars(module)
+    for members, original in before:
+        members.clear()
+        members.update(original)

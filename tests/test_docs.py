@@ -2,9 +2,7 @@
 
 import os
 import re
-import sys
 import textwrap
-import types
 from pathlib import Path
 
 import pytest
@@ -38,31 +36,15 @@ def links(page):
             yield Path(os.path.normpath(page.parent / path)) if path else page, anchor
 
 
-@pytest.fixture
-def namespace(monkeypatch, tmp_path):
-    """A module of its own, in an empty folder. What a page registers is forgotten afterwards."""
-    from talweg import Rule
-    from talweg.schedules import Schedule
-
-    module = types.ModuleType("page")
-    monkeypatch.setitem(sys.modules, module.__name__, module)
-    monkeypatch.chdir(tmp_path)
-    before = [(family._members, dict(family._members)) for family in (Rule, Schedule)]
-    yield vars(module)
-    for members, original in before:
-        members.clear()
-        members.update(original)
-
-
 @each_page
-def test_the_code_runs(page, namespace):
+def test_the_code_runs(page, scratch_namespace):
     text = page.read_text(encoding="utf-8")
     blocks = [found for found in FENCE.finditer(text) if found[2] == "python"]
     assert len(blocks) == text.count("```python"), "a block is not closed"
     for found in blocks:
         # With the lines before it left blank, a traceback points into the page.
         source = "\n" * text.count("\n", 0, found.start(3)) + textwrap.dedent(found[3])
-        exec(compile(source, str(page), "exec"), namespace)
+        exec(compile(source, str(page), "exec"), scratch_namespace)
 
 
 @each_page

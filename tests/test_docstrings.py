@@ -4,15 +4,12 @@ import ast
 import doctest
 import inspect
 import re
-import sys
-import types
 from importlib import import_module
 from pathlib import Path
 
 import pytest
 
 import talweg as tw
-from talweg.schedules import Schedule
 
 REFERENCE = Path(__file__).parents[1] / "docs" / "reference"
 PARTS = ("schedules", "linalg", "nn", "rules", "race", "testing", "torch", "jax", "keras")
@@ -106,18 +103,11 @@ def test_every_argument_is_described(name):
 
 
 @pytest.fixture
-def namespace(monkeypatch, tmp_path):
-    """What the reference's front page defines, in an empty folder. New rules are then forgotten."""
-    module = types.ModuleType("example")
-    monkeypatch.setitem(sys.modules, module.__name__, module)
-    monkeypatch.chdir(tmp_path)
+def namespace(scratch_namespace):
+    """With what the reference's front page defines."""
     front = (REFERENCE / "index.md").read_text(encoding="utf-8")
-    exec("\n".join(re.findall(r"```python\n(.*?)```", front, re.DOTALL)), vars(module))
-    before = [(family._members, dict(family._members)) for family in (tw.Rule, Schedule)]
-    yield vars(module)
-    for members, original in before:
-        members.clear()
-        members.update(original)
+    exec("\n".join(re.findall(r"```python\n(.*?)```", front, re.DOTALL)), scratch_namespace)
+    return scratch_namespace
 
 
 @each_name
