@@ -23,6 +23,7 @@ nav:
       - auto.md
       - choosing.md
       - rules.md
+      - presets.md
       - routing.md
       - averaging.md
   - Frameworks:

@@ -5,7 +5,10 @@ from typing import Any
 
 from talweg.rules import Adam, Rule
 
-_SLOTS = {"exp_avg": "m", "exp_avg_sq": "v", "max_exp_avg_sq": "v_max"}
+TORCH_ADAM_SLOTS = {"m": "exp_avg", "v": "exp_avg_sq", "v_max": "max_exp_avg_sq"}
+"""torch's name for each of Adam's slots."""
+
+_SLOTS = {theirs: ours for ours, theirs in TORCH_ADAM_SLOTS.items()}
 _EXECUTION = ("foreach", "fused", "capturable", "differentiable")
 
 

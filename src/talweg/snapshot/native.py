@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from talweg._warnings import warn
 from talweg.engine.parameters import Parameter
+from talweg.recipe.foreign import TORCH_ADAM_SLOTS
 from talweg.snapshot.records import Record
 from talweg.snapshot.variants import CORRECTED_MAXIMUM, RATE_IN_MOMENTUM
 
@@ -49,23 +50,24 @@ STATELESS = Native("sgd", {}, counts=False)
 
 def of_torch(optimizer: object, group: Mapping[str, Any]) -> Native:
     """For one of the optimiser's groups."""
-    kind = _kind(optimizer, "torch")
+    rule = _rule_name(optimizer, "torch")
     if group.get("maximize"):
         raise ValueError("a parameter group has maximize=True, so its momentum has the other sign")
-    if kind == "sgd":
-        return Native(kind, {"m": "momentum_buffer"}, False) if group["momentum"] else STATELESS
-    maximum = {"v_max": "max_exp_avg_sq"} if group["amsgrad"] else {}
-    return Native(kind, {"m": "exp_avg", "v": "exp_avg_sq"} | maximum)
+    if rule == "sgd":
+        with_momentum = Native(rule, {"m": "momentum_buffer"}, counts=False)
+        return with_momentum if group["momentum"] else STATELESS
+    slots = ("m", "v", "v_max") if group["amsgrad"] else ("m", "v")
+    return Native(rule, {slot: TORCH_ADAM_SLOTS[slot] for slot in slots})
 
 
 def of_keras(optimizer: Any) -> Native:
     """Its slots are lists of variables. Keras' SGD sums −lr·g."""
-    kind = _kind(optimizer, "keras")
-    if kind == "sgd":
+    rule = _rule_name(optimizer, "keras")
+    if rule == "sgd":
         slots = {"m": "momentums"} if optimizer.momentum else {}
-        return Native(kind, slots, variant=RATE_IN_MOMENTUM, sign=-1)
+        return Native(rule, slots, variant=RATE_IN_MOMENTUM, sign=-1)
     maximum = {"v_max": "_velocity_hats"} if optimizer.amsgrad else {}
-    return Native(kind, {"m": "_momentums", "v": "_velocities"} | maximum)
+    return Native(rule, {"m": "_momentums", "v": "_velocities"} | maximum)
 
 
 def warn_of_unknown_step() -> None:
@@ -87,14 +89,12 @@ def one_count(counts: Mapping[str, int], step: int) -> int:
     return common
 
 
-def _kind(optimizer: object, framework: str) -> str:
-    for kind in type(optimizer).__mro__:
-        if kind.__module__.startswith(f"{framework}.") and kind.__name__ in (
-            "AdamW",
-            "Adam",
-            "SGD",
-        ):
-            return kind.__name__.lower()
+def _rule_name(optimizer: object, framework: str) -> str:
+    """The rule that the optimiser's class computes, or else its nearest base class."""
+    for base in type(optimizer).__mro__:
+        is_native = base.__module__.startswith(f"{framework}.")
+        if is_native and base.__name__ in ("Adam", "AdamW", "SGD"):
+            return base.__name__.lower()
     raise TypeError(
         f"a snapshot serves talweg's optimiser and {framework}'s own Adam, AdamW and SGD, and this "
         f"is a {type(optimizer).__module__}.{type(optimizer).__name__}"

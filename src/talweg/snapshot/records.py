@@ -153,9 +153,11 @@ _PLAIN = [x.name for x in fields(Record) if x.name not in ("layout", "view")]
 
 
 def next_rate(recipe: Recipe, rule: Rule, step: int, scale: Array = 1.0) -> float | None:
-    """None if the rate also follows the weights, or is not a plain number."""
-    rate = None if recipe.auto_rate else float(recipe.rate(host, rule, step)) * float(scale)
-    return rate if rate is not None and math.isfinite(rate) else None
+    """The rate of the next step, or None if it follows the weights or is not finite."""
+    if recipe.auto_rate:
+        return None
+    rate = float(recipe.rate(host, rule, step)) * float(scale)
+    return rate if math.isfinite(rate) else None
 
 
 def _frozen(value: Any) -> Any:

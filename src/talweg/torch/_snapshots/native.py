@@ -40,9 +40,7 @@ def export(
     tables = [optimizer.state.get(member.param, {}) for member in members]
     if step is None and not all(member.kind.counts for member in members):
         native.warn_of_unknown_step()
-    counts = [
-        _count(member.kind, table, step) for member, table in zip(members, tables, strict=True)
-    ]
+    counts = [_updates(x.kind, table, step) for x, table in zip(members, tables, strict=True)]
     if step is None:
         step = max((int(table.get("step", 0)) for table in tables), default=0)
     records = [
@@ -120,9 +118,14 @@ def _members(
     return members
 
 
-def _count(kind: Native, table: Mapping[str, Any], step: int | None) -> int:
-    """Without a count of its own, all that matters is whether a momentum has begun."""
+def _updates(kind: Native, table: Mapping[str, Any], step: int | None) -> int:
+    """How many updates a parameter has had.
+
+    SGD keeps no count. If `step` does not tell it, a momentum that has begun counts as one update,
+    so that it does not begin again.
+    """
     if kind.counts:
         return int(table.get("step", 0))
-    has_begun = all(table.get(name) is not None for name in kind.slots.values())
-    return (step or int(bool(kind.slots))) if has_begun else 0
+    if any(table.get(name) is None for name in kind.slots.values()):
+        return 0
+    return step or (1 if kind.slots else 0)
