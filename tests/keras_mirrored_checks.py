@@ -1,4 +1,5 @@
-"""Keras on TensorFlow under MirroredStrategy. The process has three logical devices."""
+"""Keras on TensorFlow in a new process, which has three logical devices for MirroredStrategy, and
+XLA's own settings."""
 
 import contextlib
 import functools
@@ -8,8 +9,10 @@ import keras_models as km
 import numpy as np
 import pytest
 import tensorflow as tf
+from harness import RULES, error, problem, run
 
 import talweg as tw
+from talweg.testing._grid import full_recipe
 
 FEW = ("adamw", "sgd")
 
@@ -48,6 +51,15 @@ def check_a_file_resumes_after_a_plain_import_of_talweg(folder):
         for batch in km.batches(5)[2:]:
             km.tape_step(model, batch)
         km.assert_identical(km.snapshot([*model.weights, *model.optimizer.variables]), wanted)
+
+
+def check_xla_agrees_with_its_machine_code_optimised(folder):
+    """The tensors are long enough for vector instructions, and leave a remainder."""
+    params, grads = problem({"w": (6, 6), "embedding": (37, 19), "b": (133,)}, steps=8)
+    poisoned = grads[0] | {"b": grads[0]["b"] * np.nan}
+    recipe = full_recipe(RULES["muon"])
+    result = run("keras-xla", recipe, params, [*grads[:3], poisoned, *grads[3:]])
+    assert error(result, run("numpy", recipe, params, grads, "float64"), params) < 1e-3
 
 
 def check_fit_on_two_replicas_equals_one_for_every_rule(folder):

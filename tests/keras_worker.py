@@ -4,6 +4,7 @@ Usage: keras_worker.py FOLDER MODULE.CHECK... As each check ends, it writes FOLD
 which holds the failure or is empty.
 """
 
+import gc
 import os
 import sys
 import time
@@ -42,7 +43,9 @@ def main(folder, *names):
     prepare(os.environ["KERAS_BACKEND"])
     for name in names:
         module, _, check = name.partition(".")
-        failure = attempt(getattr(import_module(module), check), Path(folder, check))
+        function = getattr(import_module(module), check)
+        gc.freeze()  # so that the search for a model has fewer objects to go through
+        failure = attempt(function, Path(folder, check))
         Path(folder, f"{name}.txt").write_text(failure)
 
 
@@ -59,3 +62,4 @@ def attempt(check, folder):
 
 if __name__ == "__main__":
     main(*sys.argv[1:])
+    os._exit(0)  # JAX would take seconds to empty its caches

@@ -32,7 +32,7 @@ def assert_passes(request, tmp_path_factory):
     def run(backend, prepare):
         prepare(folder)
         settings = {"KERAS_BACKEND": backend, "JAX_DISABLE_MOST_OPTIMIZATIONS": "1"}
-        settings |= {"XLA_FLAGS": QUICK_FLAGS} if backend == "jax" else {}
+        settings["XLA_FLAGS"] = QUICK_FLAGS if backend == "jax" else ""
         worker = Path(__file__).with_name("keras_worker.py")
         command = [sys.executable, worker, folder, *(x.callspec.params["check"] for x in cases)]
         with (folder / "log").open("w") as log:

@@ -52,8 +52,8 @@ print(w.numpy().tolist())
 
 
 def run(*command, cwd=None, check=True):
-    hidden = ("PYTHONPATH", "KERAS_BACKEND")
-    env = {key: x for key, x in os.environ.items() if not key.startswith((*hidden, "GIT_"))}
+    env = {key: x for key, x in os.environ.items() if not key.startswith(("KERAS_BACKEND", "GIT_"))}
+    env["PYTHONPATH"] = str(ROOT / "tests" / "startup")
     done = subprocess.run(command, cwd=cwd, env=env, capture_output=True, text=True, timeout=240)
     assert not check or done.returncode == 0, done.stdout + done.stderr
     return done

@@ -1,6 +1,7 @@
 """What each of two ranks does in the tests of trainers: `trainer_ranks.py RANK FOLDER`."""
 
 import datetime
+import gc
 import os
 import sys
 from pathlib import Path
@@ -191,6 +192,7 @@ if __name__ == "__main__":
     os.environ |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0"}
     store, limit = f"file://{folder}/store", datetime.timedelta(seconds=200)
     dist.init_process_group("gloo", store, limit, 2, int(rank))
+    gc.freeze()  # Accelerate asks for a full collection again and again
     check_all(folder)
     dist.barrier()
     os._exit(0)  # gloo's threads can abort an interpreter that is shutting down

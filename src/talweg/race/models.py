@@ -109,7 +109,7 @@ def _class_for(config: Any, reference: str) -> Any:
 def _model_class(name: str) -> Any:
     import transformers
 
-    if name not in (known := dir(transformers)):
+    if name not in (known := transformers.__all__):
         near = difflib.get_close_matches(name, known, n=1)  # there are too many to list
         advice = f"did you mean {near[0]!r}?" if near else "nor is there a file of that name"
         raise ValueError(f"transformers has no class {name!r}; {advice}")
