@@ -192,3 +192,11 @@ def test_when_masks_are_chosen(prune, steps):
 def test_bad_arguments(arguments, message):
     with pytest.raises(ValueError, match=message):
         Prune(**arguments)
+
+
+@pytest.mark.parametrize("sparsity", [0.5, SparsityRamp(final=0.5, begin=2, end=9)])
+def test_the_last_step_that_was_due(sparsity):
+    prune = Prune(sparsity, every=3)
+    for step in range(14):
+        before = [x for x in range(step) if masks.due(host, prune, x)]
+        assert masks.last_due(prune, step) == max(before, default=None)

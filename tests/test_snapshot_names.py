@@ -1,5 +1,9 @@
 """How a snapshot's parameters are found: by habits, by `names`, and in stacks and fusions."""
 
+import re
+from functools import partial
+
+import equinox as eqx
 import flax.linen as linen
 import jax
 import jax.numpy as jnp
@@ -72,6 +76,8 @@ def test_a_common_root_is_passed_over_and_an_exact_name_comes_first():
     ) == [1, 0]
     with pytest.raises(ValueError, match="Only in the optimiser"):
         places(numbered("encoder.a", "encoder.b"), "decoder.a", "decoder.b")
+    with pytest.raises(ValueError, match="Only in the optimiser"):
+        places(numbered("fc", "norm"), "adapter.fc", strict=False)
     assert places(numbered("a.weight", "a.scale"), "a.scale", "a.weight") == [1, 0]
 
 
@@ -163,7 +169,7 @@ def test_keras_layers_match_whatever_numbers_the_process_has_reached():
 
     snapshot = tw.keras.export_state(in_keras(*dense("dense_1", "dense_2", "last")))
     assert taken(in_keras(*dense("last", "dense_2", "dense_3"))) == [3, 1, 2]
-    longer = in_keras(*dense("dense", "dense_1", "dense_2", "last"))
+    longer = in_keras(*dense("dense_4", "dense_5", "dense_6", "last"))
     assert taken(longer, strict=False) == [1, 2, 0, 3]
     other = in_keras(*dense("first", "dense_7", "dense_9"))
     names = {name: other.weights[0].path for name in snapshot.counts if "last" in name}
@@ -172,6 +178,51 @@ def test_keras_layers_match_whatever_numbers_the_process_has_reached():
     params = {"params": {x: {"kernel": jnp.zeros((2, 2))} for x in ("Dense_0", "Dense_1", "last")}}
     state = tw.jax.import_state(optax.sgd(0.5, 0.9).init(params), snapshot, params)
     assert [x[0, 0] for x in jax.tree.leaves(state)] == [-2, -4, -6]
+
+
+@pytest.mark.parametrize(
+    ("names", "as_they_stand"),
+    [
+        (("dense_4", "dense_2", "dense_3"), [0, 2, 3]),  # the first layer is replaced
+        (("dense_2", "dense_3"), [2, 3]),  # it is dropped
+        (("dense", "dense_1", "dense_2", "dense_3"), [0, 1, 2, 3]),  # one is put before it
+    ],
+)
+def test_keras_numbers_that_can_be_read_in_two_ways_are_ambiguous(names, as_they_stand):
+    snapshot = tw.keras.export_state(in_keras(*dense("dense_1", "dense_2", "dense_3")))
+    model = in_keras(*dense(*names))
+    for strict in (True, False):
+        with pytest.raises(ValueError, match="ambiguous"):
+            tw.keras.import_state(model, snapshot, strict=strict)
+    tw.keras.import_state(model, snapshot, names=lambda name: name, strict=False)
+    assert [x.numpy().flat[0] for x in model.optimizer.momentums] == as_they_stand
+
+
+def test_numbers_that_keras_shares_with_another_framework_stand_only_if_all_match():
+    snapshot = numbered("dense_1.weight", "dense_2.weight", "dense_3.weight")
+    model = in_keras(*dense("dense_1", "dense_2", "dense_3"))
+    assert len(tw.keras.import_state(model, snapshot).kept) == 3
+    assert [x.numpy().flat[0] for x in model.optimizer.momentums] == [0, -0.5, -1]
+    snapshot = numbered("Dense_0/kernel", "Dense_1/kernel", "Dense_2/kernel")
+    with pytest.raises(ValueError, match="ambiguous"):
+        tw.keras.import_state(in_keras(*dense("dense_1", "dense_2", "new")), snapshot, strict=False)
+
+
+def test_keras_numbers_variables_and_the_directions_of_a_layer_too():
+    class Shift(keras.Layer):
+        def build(self, shape):
+            self.first, self.second = self.add_weight([2]), self.add_weight([2])
+
+        def call(self, x):
+            return (x * self.first + self.second)[:, None]
+
+    first, second = (
+        in_keras(Shift(), keras.layers.Bidirectional(keras.layers.SimpleRNN(2))) for _ in range(2)
+    )
+    for momentum in second.optimizer.momentums:
+        momentum.assign(np.zeros(momentum.shape))
+    tw.keras.import_state(second, tw.keras.export_state(first))
+    assert [x.numpy().flat[0] for x in second.optimizer.momentums] == list(range(1, 9))
 
 
 @pytest.mark.parametrize("names", [("block_0", "block_1", "block_2"), (None, None, None)])
@@ -200,6 +251,34 @@ def test_within_one_framework_nothing_is_turned_round():
     )
     tw.torch.import_state(theirs, snapshot)
     assert torch.equal(theirs.state[model.weight]["exp_avg"], ours.state[model.weight]["m"])
+
+
+def test_within_one_framework_layers_of_other_types_are_turned_round():
+    class Conv1D(nn.Module):
+        """As in GPT-2, its weight is (inputs, outputs)."""
+
+        def __init__(self):
+            super().__init__()
+            self.weight = nn.Parameter(torch.zeros(3, 3))
+
+    old, new = Conv1D(), nn.Linear(3, 3, bias=False)
+    before, after = stepped(old), stepped(new)
+    tw.torch.import_state(after, tw.torch.export_state(before))
+    assert torch.equal(after.state[new.weight]["m"], before.state[old.weight]["m"].T)
+
+    models = [nn.Sequential(x, nn.Linear(3, 2)) for x in (old, new)]
+    before, after = (stepped(x, ALL_RULES["soap"], steps=4) for x in models)
+    tw.torch.import_state(after, tw.torch.export_state(before))
+    old.weight.data.zero_(), new.weight.data.zero_()
+    new.weight.grad = old.weight.grad.T.clone()
+    before.step(), after.step()
+    torch.testing.assert_close(new.weight, old.weight.T)
+
+    layer, tx = eqx.nn.Linear(3, 3, use_bias=False, key=jax.random.key(0)), optax.adam(0.1)
+    _, state = tx.update(layer, tx.init(layer))
+    params = {"kernel": layer.weight.T}
+    moved = tw.jax.import_state(tx.init(params), tw.jax.export_state(state, layer), params)
+    np.testing.assert_array_equal(moved[0].mu["kernel"], state[0].mu.weight.T)
 
 
 def test_a_bare_matrix_is_turned_round_only_with_a_warning_or_by_layouts():
@@ -289,6 +368,38 @@ def test_stacked_layers_answer_to_unrolled_ones_and_three_projections_to_a_fused
         for slot, x in tw.torch.export_state(back).arrays(key).items():
             rtol = 1e-5 if slot in ("rows", "columns") else 0
             np.testing.assert_allclose(x, snapshot.arrays(key)[slot], rtol=rtol)
+
+
+def test_stacks_in_a_list_match_unless_their_numbers_could_be_swapped():
+    def found(size, **options):
+        snapshot = numbered(*(f"layers.{i}.{j}.weight" for i in range(2) for j in range(size)))
+        params = {"layers": [{"kernel": jnp.zeros((size, 2, 2))} for _ in range(2)]}
+        state = optax.sgd(0.1, 0.9).init(params)
+        state = tw.jax.import_state(state, snapshot, params, layouts={"*": "bio"}, **options)
+        return [x[:, 0, 0].tolist() for x in jax.tree.leaves(state)]
+
+    assert found(3) == [[0, 1, 2], [3, 4, 5]]
+    with pytest.raises(ValueError, match="ambiguous"):
+        found(2)
+    inner_first = partial(re.sub, r"(layers\.\d+)\.(\d+)", r"\2.\1")
+    assert found(2, names=inner_first) == [[0, 1], [2, 3]]
+
+
+def test_a_matrix_rule_needs_torchs_fused_projection_split():
+    def moved(rule, **overrides):
+        attention, head = nn.MultiheadAttention(4, 2, bias=False), nn.Linear(4, 4, bias=False)
+        model = nn.ModuleDict({"attn": attention, "head": head})
+        snapshot = tw.torch.export_state(stepped(model, tw.Recipe(rule, overrides=overrides)))
+        names = [f"attn.{x}_proj.weight" for x in ("q", "k", "v", "out")]
+        optimizer = tw.torch.Optimizer(named(*names, "head.weight", shape=(4, 4)), rule)
+        return tw.torch.import_state(optimizer, snapshot).kept
+
+    with pytest.raises(ValueError, match="in_proj_weight the override split=3"):
+        moved(tw.SOAP())
+    with pytest.warns(UserWarning, match="will differ, since .* split=3"):
+        moved(tw.Muon())
+    for rule in (tw.SOAP(), tw.Muon()):
+        assert len(moved(rule, **{"*in_proj_weight": {"split": 3}})) == 5
 
 
 def test_a_stack_needs_all_its_layers():

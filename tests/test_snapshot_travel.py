@@ -339,6 +339,29 @@ def test_an_average_that_a_frameworks_own_optimiser_never_had_starts_from_the_we
         np.testing.assert_equal(found.arrays(name)["weight_average"], run.weights()["mix.weight"])
 
 
+@pytest.mark.parametrize("kind", RUNS)
+@pytest.mark.parametrize("scope", ["tensor", "global"])
+def test_masks_that_the_snapshot_lacks_make_up_for_the_last_choice(kind, scope):
+    """The ramp is over, so there will be no other. A model that is sparse keeps its zeros."""
+    prune = tw.Prune(tw.schedules.SparsityRamp(final=0.5, end=2), scope=scope, include="*[wm]i*")
+    run = TorchRun(torch_adamw).train(GRADS[:3])
+    run.model["wide"].weight.data[::2] = 0
+    sizes = [abs(run.weights()[f"{layer}.weight"]) for layer in ("wide", "mix")]
+    recipe = tw.Recipe(tw.AdamW(0.01), prune=prune)
+    options = {"recipe": recipe} if kind is JaxRun else {}
+    with pytest.warns(UserWarning, match="masks of .* are chosen now"):
+        after = moved(run, kind, recipe, **options).train(GRADS[3:5])
+    for layer, size in zip(("wide", "mix"), sizes, strict=True):
+        rivals = np.concatenate(sizes, None) if scope == "global" else size
+        np.testing.assert_equal(after.weights()[f"{layer}.weight"] == 0, size < np.median(rivals))
+
+
+def test_jax_says_that_it_cannot_choose_masks_without_the_recipe():
+    run = JaxRun(tw.Recipe(tw.AdamW(0.01), prune=tw.Prune(0.5)))
+    with pytest.warns(UserWarning, match="will not be pruned until .* recipe="):
+        run.take(TorchRun(torch_adamw).train(GRADS[:1]).export())
+
+
 def test_other_blocks_are_refused_and_another_factoring_is_converted():
     snapshot = TorchRun(ALL_RULES["soap"]).train(GRADS[:2]).export()
     with pytest.raises(ValueError, match=r"mix.weight: its statistics are for .*block_size"):

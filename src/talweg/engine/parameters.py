@@ -32,6 +32,7 @@ class Parameter:
         doubt: "role" for a matrix without a name, and "layout" where its axes are only a guess.
             "orientation" for a batch of matrices whose inputs may be their outputs.
         stacked_in: If it holds several layers, how many keys of its path lead to their stack.
+        has_known_axes: Whether the driver knew its axes, as from its layer's type.
     """
 
     names: tuple[str, ...]
@@ -42,6 +43,7 @@ class Parameter:
     reason: str = field(default="", compare=False)
     doubt: Literal["role", "layout", "orientation"] | None = field(default=None, compare=False)
     stacked_in: int | None = field(default=None, compare=False)
+    has_known_axes: bool = field(default=False, compare=False)
 
     @property
     def name(self) -> str:
@@ -128,12 +130,13 @@ def describe(
             ):
                 role, by_name = "embedding", "it is tied to an embedding"
         reason = reason if reason and role == "hidden" else by_name
-    sure = True
+    sure = known = axes is not None
     if axes is None:
         axes, sure = axes_of(name, shape, role, channels_last)
     doubt: Literal["layout"] | None = None if sure or role != "hidden" else "layout"
     reason = reason or "its layer's type says so"
-    return Parameter(tuple(names), Layout(shape, axes), dtype, role, device, reason, doubt)
+    layout = Layout(shape, axes)
+    return Parameter(tuple(names), layout, dtype, role, device, reason, doubt, has_known_axes=known)
 
 
 def complete(parameters: Sequence[Parameter], hints: Hints | None) -> list[Parameter]:

@@ -8,10 +8,10 @@ from talweg.ops import Array, Ops, host, work_dtype
 from talweg.pruning import blocks, patterns
 from talweg.pruning.selection import largest, magnitude_keys
 from talweg.pruning.settings import Prune
-from talweg.pruning.timing import due, kept
+from talweg.pruning.timing import due, kept, last_due
 from talweg.schedules.base import evaluate
 
-__all__ = ["check", "choose", "due", "inherit", "inherits"]
+__all__ = ["check", "choose", "due", "inherit", "inherits", "last_due"]
 
 _SLAB = 1 << 20  # about how many weights of one tensor the host works on at a time
 

@@ -19,6 +19,15 @@ def due(xp: Ops, prune: Prune, step: Array) -> Array:
     return (on_beat & (step >= ramp.begin) & (step < ramp.end)) | (step == ramp.end)
 
 
+def last_due(prune: Prune, step: int) -> int | None:
+    """The last step before this one that is due, if any is."""
+    ramp = prune.sparsity
+    if isinstance(ramp, SparsityRamp) and step > ramp.end:
+        return ramp.end
+    beats = range(ramp.begin if isinstance(ramp, SparsityRamp) else 0, step, prune.every)
+    return beats[-1] if beats else None
+
+
 def kept(xp: Ops, prune: Prune, step: Array, size: int) -> Array:
     """round(size·(1 − sparsity)) at a step that is due, as Python gives it. Needs `wide_types`."""
     if framework_of(step) in ("numpy", "torch"):

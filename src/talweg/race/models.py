@@ -109,7 +109,8 @@ def _class_for(config: Any, reference: str) -> Any:
 def _model_class(name: str) -> Any:
     import transformers
 
-    if name not in (known := transformers.__all__):
+    known = transformers.__all__  # type: ignore[attr-defined]  # dir() takes a second
+    if name not in known:
         near = difflib.get_close_matches(name, known, n=1)  # there are too many to list
         advice = f"did you mean {near[0]!r}?" if near else "nor is there a file of that name"
         raise ValueError(f"transformers has no class {name!r}; {advice}")

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from talweg.engine.names import parse
+from talweg.engine.names import dotted, parse
 from talweg.engine.parameters import Hints, Parameter
 from talweg.snapshot.records import Record
 
@@ -12,6 +12,8 @@ def with_evidence(record: Record, framework: str, hints: Hints) -> Record:
     parameter = Parameter(record.names, record.layout, record.dtype, "hidden")
     if any(parameter.matches(pattern) for pattern, _ in hints.layouts):
         return replace(record, axes_from="layouts")
+    if record.axes_from == "type":
+        return record
     place, lies_as_in_torch = parse(record.name), record.layout.axes.lstrip("b").startswith("o")
     word = place.weight or place.own
     if framework == "torch":
@@ -22,15 +24,21 @@ def with_evidence(record: Record, framework: str, hints: Hints) -> Record:
 
 
 def aligned(target: Record, source: Record, same_framework: bool) -> Record:
-    """The target with the source's axes, where the two can only be lying the same way round.
+    """The target with the source's axes, where the two must be lying the same way round.
 
-    That is so within one framework, and where a guess would turn a matrix into another shape.
+    That is so where a guess would turn a matrix into another shape. Within one framework it is
+    also so unless their layers show otherwise: both by their types, or by the words for their
+    weights, as Equinox's "weight" and Flax's "kernel" do.
     """
     evidence = {target.axes_from, source.axes_from}
     if target.layout.shape != source.layout.shape or target.view or source.view:
         return target
-    is_refuted = "guess" in evidence and target.dims != source.dims
-    if "layouts" not in evidence and (same_framework or is_refuted):
+    if "guess" in evidence:
+        lie_alike = same_framework or target.dims != source.dims
+    else:
+        words = {dotted(record.name).rpartition(".")[2] for record in (target, source)}
+        lie_alike = same_framework and len(words) == 1 and evidence != {"type"}
+    if lie_alike and "layouts" not in evidence:
         return replace(target, layout=source.layout, is_vector=source.is_vector)
     return target
 

@@ -44,25 +44,17 @@ def model_names(model: Sequence[Sequence[str]]) -> set[str]:
     return set.intersection(*roots) if roots else set()
 
 
-def spellings(
-    first: Sequence[Sequence[str]], second: Sequence[Sequence[str]], roots: Collection[str]
-) -> Iterator[tuple[Spelling, Spelling]]:
-    """Two models' keys, without Flax's "params" or any of these `roots`.
-
-    One model may be inside a wrapper that the other lacks, so each is also given without more and
-    more of what all its keys begin with.
-    """
+def spelling(model: Sequence[Sequence[str]], roots: Collection[str]) -> Spelling:
+    """A model's keys, without Flax's "params" or any of these `roots`."""
 
     def key(name: str) -> Key:
         root, _, rest = dotted(name).partition(".")
         return key_of(rest if rest and root in ("params", *roots) else name)
 
-    a, b = ([list(map(key, names)) for names in model] for model in (first, second))
-    yield a, b
-    yield from ((inner, b) for inner in _unwrapped(a))
-    yield from ((a, inner) for inner in _unwrapped(b))
+    return [list(map(key, names)) for names in model]
 
 
-def _unwrapped(model: Spelling) -> Iterator[Spelling]:
+def unwrapped(model: Spelling) -> Iterator[Spelling]:
+    """A model's keys without more and more of what they all begin with."""
     while len(starts := {key[:1] for keys in model for key in keys}) == 1 and starts != {()}:
         yield (model := [[key[1:] for key in keys] for keys in model])

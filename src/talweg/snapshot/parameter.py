@@ -10,13 +10,17 @@ from talweg.engine.state import AVERAGE, OWN_ARRAYS
 from talweg.ops import work_dtype
 from talweg.snapshot import axes, contents, statistics, variants
 from talweg.snapshot.contents import Snapshot
-from talweg.snapshot.matching import Piece
+from talweg.snapshot.pieces import PROJECTIONS, Piece
 from talweg.snapshot.records import Record
 from talweg.snapshot.refusals import is_unnamed
 from talweg.snapshot.statistics import FACTORS, Source
 from talweg.snapshot.variants import CORRECTED_MAXIMUM, family
 
 _CALLED = {"mask": "pruning mask", AVERAGE: "average"}
+_FUSED = (
+    "the query, key and value are one matrix in torch, unless its recipe gives in_proj_weight "
+    "the override split=3"
+)
 
 
 class ParameterImport:
@@ -41,6 +45,7 @@ class ParameterImport:
         rows = list(zip(self._records, pairs, strict=True))
         self._sources = [Source(x, theirs.span(x), ours.span(target)) for x, (ours, theirs) in rows]
         shapes = (_wrong_shape(x, theirs, target, ours) for x, (ours, theirs) in rows)
+        self._is_fused = any(piece.cut == PROJECTIONS for piece in pairs[0])
         self.wrong_shape = next(filter(None, shapes), None)
         self.misfit = self.wrong_shape or next(self._misfits(), None)
 
@@ -51,25 +56,29 @@ class ParameterImport:
     @property
     def keys(self) -> list[str]:
         """Those of the target's arrays that come from the snapshot."""
+        if self.wrong_shape:
+            return []
         own = [key for key in OWN_ARRAYS if key in self._target.keys and self._has(key)]
         slots = [key for key in self._target.keys if key not in OWN_ARRAYS]
-        return [] if self.wrong_shape else own if self.misfit else slots + own
+        return own if self.misfit else slots + own
 
     @property
     def rates(self) -> tuple[float | None, float | None]:
-        """That of the next step, in the snapshot and here."""
+        """The rate of the next step, in the snapshot and here."""
         return self._records[0].rate, self._target.rate
 
     def losses(self) -> Iterator[str]:
         """What a strict import refuses. Each sentence has a place for the parameter's name."""
-        for key, called in () if self.wrong_shape else _CALLED.items():
+        if self.wrong_shape:
+            return
+        for key, called in _CALLED.items():
             if self._is_left_out(key):
                 yield f"the {called} of {{}} is left out"
             elif self._starts_anew(key) and not self._records[0].is_native:
                 yield f"the {called} of {{}} starts anew"
 
     def remarks(self) -> Iterator[str]:
-        """Likewise, what the user should know, though it is no reason to refuse."""
+        """What the user should know. Each sentence has a place for the parameter's name."""
         first, target = self._records[0], self._target
         if self.wrong_shape:
             return
@@ -79,9 +88,8 @@ class ParameterImport:
             yield "the state of {} is transposed on a guess; layouts= says what its axes mean"
         if self._is_left_out("carry"):
             yield "the Kahan carry of {} is left out"
-        for key, called in _CALLED.items():
-            if self._starts_anew(key) and first.is_native:
-                yield f"the {called} of {{}} starts now"
+        if self._starts_anew(AVERAGE) and first.is_native:
+            yield "the average of {} starts now"
         if self.misfit:
             # Until its first update, a parameter is its own average.
             if AVERAGE in self.keys and first.count:
@@ -89,6 +97,8 @@ class ParameterImport:
             return
         if statistics.factored_sizes(first) != statistics.factored_sizes(target):
             yield "the second moment of {} is factored along other axes here"
+        if self._is_fused and statistics.has_canonical_view(target) and not self._blocks:
+            yield f"the steps of {{}} will differ, since {_FUSED}"
         if variants.is_in_doubt(first, target, self._snapshot._contents.recipe is not None):
             yield (
                 "the slots of {} depend on rate_in_momentum or max_of, which a JAX state does not "
@@ -160,9 +170,10 @@ class ParameterImport:
             or statistics.is_factored(target)
             or self._blocks
         ):
+            cause = _FUSED if self._is_fused else "block_size, split and layouts decide those"
             yield (
                 f"its statistics are for the blocks {_stacks(first)}, and it now has "
-                f"{_stacks(target)}; block_size, split and layouts decide those"
+                f"{_stacks(target)}; {cause}"
             )
 
 

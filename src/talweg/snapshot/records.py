@@ -34,7 +34,8 @@ class Record:
             None where the state does not show it.
         rate: The rate of its next step, where that is known.
         is_native: Whether its optimiser is a framework's own.
-        axes_from: What its axes rest on: the user's "layouts", a framework's "habit" or a "guess".
+        axes_from: What its axes rest on: the user's "layouts", its layer's "type", a framework's
+            "habit" or a "guess".
         renumbered: In Keras, its paths with the layers of each class counted from the first.
     """
 
@@ -50,7 +51,7 @@ class Record:
     variant: str | None = ""
     rate: float | None = None
     is_native: bool = False
-    axes_from: Literal["layouts", "habit", "guess"] = "habit"
+    axes_from: Literal["layouts", "type", "habit", "guess"] = "habit"
     renumbered: tuple[str, ...] = ()
 
     @classmethod
@@ -60,6 +61,8 @@ class Record:
             parameter.role == "vector" and not parameter.place.weight
         )
         by_weight = by_weight if layout.size else ()
+        if parameter.has_known_axes and not parameter.doubt:
+            rest["axes_from"] = "type"
         return cls(parameter.names, layout, parameter.dtype, is_vector, rule, by_weight, **rest)
 
     @classmethod

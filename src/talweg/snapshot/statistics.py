@@ -45,7 +45,7 @@ def are_alike(sources: Sequence[Source], target: Record) -> bool:
 
 def find_blocks(sources: Sequence[Source], target: Record) -> list[list[Block]] | None:
     """For each of the target's stacks, its blocks in the snapshot. None if any is not there."""
-    if not all(map(_has_canonical_view, (target, *(x.record for x in sources)))):
+    if not all(map(has_canonical_view, (target, *(x.record for x in sources)))):
         return None
     offered: dict[tuple[int, Shape], Block] = {}
     for record, span, own in sources:
@@ -105,7 +105,8 @@ def _arrangement(record: Record) -> object:
     return view and view.stacks, record.canonical_shape, order
 
 
-def _has_canonical_view(record: Record) -> bool:
+def has_canonical_view(record: Record) -> bool:
+    """Whether its rule sees it as matrices of (outputs, inputs), as the matrix rules do."""
     view = record.view
     return view is not None and (view.order, view.dims) == (record.order, record.dims)
 

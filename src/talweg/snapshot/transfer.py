@@ -11,6 +11,7 @@ from talweg._warnings import warn
 from talweg.engine.parameters import Hints, listed
 from talweg.snapshot import axes, matching, refusals
 from talweg.snapshot.contents import Snapshot
+from talweg.snapshot.masks import NewMasks, Pruning
 from talweg.snapshot.parameter import ParameterImport
 from talweg.snapshot.records import Record
 from talweg.snapshot.renaming import Names
@@ -28,6 +29,7 @@ class Transfer:
         hints: What the user has said of their axes.
         run_keys: The keys of its slots of the whole run.
         frozen: The indices of the targets that the snapshot need not have.
+        pruning: What it takes to choose the masks that the snapshot lacks, if the driver knows.
     """
 
     def __init__(
@@ -39,13 +41,13 @@ class Transfer:
         *,
         run_keys: Collection[str] = (),
         frozen: Collection[int] = (),
+        pruning: Pruning | None = None,
         names: Names,
         strict: bool,
     ) -> None:
         contents, strict = snapshot._contents, convert(strict, bool, "strict")
         targets = [axes.with_evidence(target, framework, hints) for target in targets]
-        in_keras = contents.framework == "keras", framework == "keras"
-        matches = matching.match(contents.records, targets, names, in_keras)
+        matches = matching.match(contents.records, targets, names)
         pairs, used = matches.by_target(), matches.used()
         unused = [x.name for i, x in enumerate(contents.records) if i not in used]
         unmatched = [x.name for i, x in enumerate(targets) if i not in pairs and i not in frozen]
@@ -69,6 +71,11 @@ class Transfer:
 
         notes = losses + _sentences(named, ParameterImport.remarks)
         notes += _changed_rate(named) if strict else []
+        pruned = (i for i, target in enumerate(targets) if "mask" in target.keys)
+        maskless = [i for i in pruned if snapshot.step and "mask" not in self._given(i)]
+        self._maskless = set(maskless if pruning else ())
+        self._new_masks = pruning and NewMasks(pruning, targets, snapshot.step)
+        notes += _about_new_masks([targets[i].name for i in maskless], pruning)
         fresh = dict.fromkeys(unmatched, "the snapshot does not have it") | misfits
         kept = tuple(name for name in named if name not in misfits)
         self.report = ImportReport(kept, fresh, tuple(unused), tuple(notes))
@@ -79,13 +86,18 @@ class Transfer:
             warn(f"import_state: {note}")
 
     def keys(self, index: int) -> list[str]:
-        """Those of a target's arrays that the snapshot gives. The others start as in a new run."""
-        return self._imports[index].keys if index in self._imports else []
+        """Those of a target's arrays that the import gives. The others start as in a new run."""
+        return self._given(index) + (["mask"] if index in self._maskless else [])
 
     def arrays(self, index: int) -> Iterator[tuple[str, np.ndarray]]:
         """Each of those with its values, in the target's own axes."""
-        for key in self.keys(index):
+        for key in self._given(index):
             yield key, self._imports[index].array(key)
+        if self._new_masks and index in self._maskless:
+            yield "mask", self._new_masks.of(index)
+
+    def _given(self, index: int) -> list[str]:
+        return self._imports[index].keys if index in self._imports else []
 
 
 def check_snapshot(snapshot: object) -> None:
@@ -105,6 +117,17 @@ def _sentences(
         for template in templates(each):
             found[template].append(name)
     return [template.format(listed(names)) for template, names in found.items()]
+
+
+def _about_new_masks(names: Sequence[str], pruning: Pruning | None) -> list[str]:
+    if not names:
+        return []
+    if pruning:
+        return [f"the masks of {listed(names)} are chosen now, at the sparsity that is due"]
+    return [
+        f"{listed(names)} will not be pruned until masks are next chosen, which after a ramp's end "
+        "is never. With recipe=, JAX's import_state chooses them now"
+    ]
 
 
 def _changed_rate(imports: Mapping[str, ParameterImport]) -> list[str]:

@@ -24,7 +24,11 @@ def variant_of(rule: Rule) -> str:
 
 
 def of_both(source: "Record", target: "Record") -> tuple[str, str]:
-    """One that is unknown is taken to be the other's if that is talweg's too, else the default."""
+    """The variant of each.
+
+    A JAX state without its recipe does not show its variant. If the other side is talweg's too, the
+    two are taken to share a recipe. Otherwise the rule is taken to have its defaults.
+    """
 
     def of(record: "Record", other: "Record") -> str:
         if record.variant is not None:

@@ -71,7 +71,8 @@ def import_state(
         params: The parameters, with the weights that go with the snapshot.
         recipe: That of talweg's optimiser. A state does not show the options `rate_in_momentum`
             and `max_of`, so without it they are taken from the snapshot's recipe. If that has
-            none, a warning says where they matter.
+            none, a warning says where they matter. It is also needed to choose the pruning masks
+            that a snapshot lacks.
         names: Maps the snapshot's names to those in `params`, where they differ by more than a
             framework's habits. A mapping may rename whole modules, and a function may give None
             for a name that stays.
@@ -96,6 +97,7 @@ def import_state(
         flat.records(snapshot.step),
         flat.hints,
         run_keys=flat.run_keys,
+        pruning=flat.pruning,
         names=names,
         strict=strict,
     )

@@ -22,10 +22,12 @@ from talweg.jax._snapshots.places import Places, not_a_state
 from talweg.jax._treatment import Treatment
 from talweg.jax._tree import Leaves, PyTree
 from talweg.jax._upgrade import placed
+from talweg.ops import work_dtype
 from talweg.ops.jax_versions import is_traced
 from talweg.recipe import Recipe
 from talweg.snapshot import native
 from talweg.snapshot.contents import Contents, plain_counters, recipe_table
+from talweg.snapshot.masks import Pruning
 from talweg.snapshot.records import Record, next_rate
 from talweg.snapshot.storage import decoded, encoded
 from talweg.snapshot.transfer import Transfer
@@ -54,6 +56,14 @@ class FlatState:
     @property
     def run_keys(self) -> Collection[str]:
         return self._places.run
+
+    @property
+    def pruning(self) -> Pruning | None:
+        def weights(index: int) -> np.ndarray:
+            parameter = self._parameters[index]
+            return _numpy(self._weights[parameter.name]).astype(work_dtype(parameter.dtype))
+
+        return Pruning(self.recipe.prune, weights) if self.recipe and self.recipe.prune else None
 
     def records(self, step: int) -> list[Record]:
         """With the rates that they would have after `step` steps."""

@@ -84,6 +84,7 @@ def import_state(
         holder.records(snapshot.step),
         holder.hints,
         run_keys=holder.run_keys,
+        pruning=holder.pruning,
         names=names,
         strict=strict,
     )

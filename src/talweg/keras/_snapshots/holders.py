@@ -21,6 +21,7 @@ from talweg.keras._survey import Survey
 from talweg.ops import work_dtype
 from talweg.snapshot import native
 from talweg.snapshot.contents import Contents, plain_counters, recipe_table
+from talweg.snapshot.masks import Pruning
 from talweg.snapshot.records import Record, next_rate
 from talweg.snapshot.storage import decoded, encoded, in_blocks, joined
 from talweg.snapshot.transfer import Transfer
@@ -33,6 +34,7 @@ class Holder:
     """
 
     run_keys: Collection[str] = ()
+    pruning: Pruning | None = None
 
     def __init__(
         self, optimizer: Any, params: Sequence[Variable], model: keras.Layer | None, hints: Hints
@@ -91,6 +93,8 @@ class OwnHolder(Holder):
         super().__init__(optimizer, self._executor.params, model, optimizer._survey.hints)
         self.recipe = self._executor.plan.recipe
         self.run_keys = run_state(self.recipe)
+        if self.recipe.prune:
+            self.pruning = Pruning(self.recipe.prune, lambda index: _values(self._params[index]))
         if self._ema_keys and self.recipe.average:
             raise ValueError("a snapshot has one average, and this optimiser has use_ema as well")
 

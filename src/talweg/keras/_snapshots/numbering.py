@@ -1,7 +1,7 @@
 """The paths that a model's variables would have if it were the first in its process.
 
-Keras names a layer after its class, and numbers those names across all models: the same code gives
-"dense" and "dense_1" at first, and then "dense_2" and "dense_3". Chosen names stay.
+Keras names a layer or a variable after its class, and numbers those names across all models: the
+same code gives "dense" and "dense_1" at first, and then "dense_2" and "dense_3". Other names stay.
 """
 
 import re
@@ -18,10 +18,10 @@ from talweg.snapshot.records import Record
 def renumbered(records: Sequence[Record], model: keras.Layer | None) -> list[Record]:
     """With both spellings of the first layer of a class: Keras' "dense", and Flax's "dense_0"."""
     numbers: dict[str, dict[str, int]] = defaultdict(dict)
-    for layer in [] if model is None else all_layers(model):
-        match = re.fullmatch(r"(.+?)(?:_(\d+))?", layer.name)
-        if match and match[1].replace("_", "") == type(layer).__name__.replace("_", "").lower():
-            numbers[match[1]][layer.name] = int(match[2] or 0)
+    for member in [] if model is None else [*all_layers(model), *model.weights]:
+        match = re.fullmatch(r"(.+?)(?:_(\d+))?", member.name)
+        if match and _is_named_after_its_class(match[1], member):
+            numbers[match[1]][member.name] = int(match[2] or 0)
     ranks = {
         name: (stem, rank)
         for stem, layers in numbers.items()
@@ -35,3 +35,9 @@ def renumbered(records: Sequence[Record], model: keras.Layer | None) -> list[Rec
         return tuple("/".join(table.get(x, x) for x in parts) for table in (without, with_zero))
 
     return [replace(record, renumbered=paths(record)) for record in records]
+
+
+def _is_named_after_its_class(stem: str, member: object) -> bool:
+    """`Bidirectional` puts a direction in front of the names of its two layers."""
+    stem = re.sub(r"^(forward|backward)_", "", stem)
+    return stem.replace("_", "") == type(member).__name__.replace("_", "").lower()

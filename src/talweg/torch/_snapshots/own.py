@@ -1,7 +1,7 @@
 """Snapshots of talweg's optimiser. Arrays are gathered, or written in place, one at a time."""
 
-import functools
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import torch
@@ -12,6 +12,7 @@ from talweg.engine.narrow import has_8_bits, scales_of
 from talweg.engine.state import AVERAGE, run_state
 from talweg.snapshot import ImportReport, Snapshot
 from talweg.snapshot.contents import Contents, capture, plain_counters, recipe_table
+from talweg.snapshot.masks import Pruning
 from talweg.snapshot.records import Record, next_rate
 from talweg.snapshot.renaming import Names
 from talweg.snapshot.storage import in_blocks, joined
@@ -33,7 +34,7 @@ def export(optimizer: Optimizer, model: nn.Module | None) -> Snapshot:
     run = {key: float(x) for key, x in training.counter.run.items()}
 
     def array(index: int, key: str) -> np.ndarray:
-        return joined(executor.plan.entries[index], key, functools.partial(_read, executor, index))
+        return joined(executor.plan.entries[index], key, partial(_read, executor, index))
 
     return capture(Contents("torch", recipe, counters, run, records), training.hints, array)
 
@@ -55,6 +56,7 @@ def take(
         targets,
         training.hints,
         run_keys=run_state(recipe),
+        pruning=Pruning(recipe.prune, partial(_weights, executor)) if recipe.prune else None,
         names=names,
         strict=strict,
     )
@@ -96,6 +98,7 @@ def _records(
             told = Record.of(known[param], record.rule, ())
             axes = record if entry.batched or record.name == told.name else told
             record = replace(record, names=told.names, layout=axes.layout, is_vector=axes.is_vector)
+            record = replace(record, axes_from=axes.axes_from)
         records.append(record)
     return records
 
@@ -109,6 +112,12 @@ def _read(executor: Executor, index: int, key: str) -> np.ndarray:
     is_carry_code = key == "carry" and has_8_bits(table[key])
     values = table[key] if is_carry_code else narrow.decoded(entry, table, key)
     return shards.whole(values).numpy(force=True)
+
+
+def _weights(executor: Executor, index: int) -> np.ndarray:
+    param = executor.params[index]
+    dtype = torch.promote_types(param.dtype, torch.float32)
+    return shards.whole(param.detach()).to("cpu", dtype).numpy()
 
 
 def _write(executor: Executor, index: int, key: str, x: Tensor) -> set[str]:

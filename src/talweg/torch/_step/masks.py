@@ -57,8 +57,7 @@ class Masks:
         weights stay as they are until `enforce`, since a backward pass may still need them.
         """
         if (step == 0 and pruning.inherits(self._prune)) or self._are_wiped(params):
-            last = next((x for x in reversed(range(step)) if self.is_due(x)), None)
-            if last is None:
+            if (last := pruning.last_due(self._prune, step)) is None:
                 self._replace(partial(pruning.inherit, xp, self._prune), params)
             else:
                 self._choose_anew(last, params)
