@@ -21,6 +21,13 @@ def checks(*modules):
     return [f"{module}.{name}" for module, name in found if name.startswith("check_")]
 
 
+# TensorFlow runs all of these. The other backends sample them, but always open the released files.
+SHARED = [
+    pytest.param(check, marks=() if "check_format" in check else pytest.mark.sampled)
+    for check in checks("keras_checks")
+]
+
+
 @pytest.fixture
 def assert_passes(request, tmp_path_factory):
     """A test's first case runs all that are selected in one process. Each reports its result."""
@@ -57,12 +64,12 @@ def test_on_tensorflow(check, tmp_path):
     getattr(keras_checks, check.partition(".")[2])(tmp_path)
 
 
-@pytest.mark.parametrize("check", checks("keras_checks", "keras_jax_checks"))
+@pytest.mark.parametrize("check", [*SHARED, *checks("keras_jax_checks")])
 def test_on_jax_with_the_other_frameworks_absent(check, assert_passes):
     assert_passes(check, "jax")
 
 
-@pytest.mark.parametrize("check", checks("keras_checks", "keras_torch_checks"))
+@pytest.mark.parametrize("check", [*SHARED, *checks("keras_torch_checks")])
 def test_on_torch_with_the_other_frameworks_absent(check, assert_passes):
     assert_passes(check, "torch")
 

@@ -1,33 +1,15 @@
 """DDP and FSDP2 on gloo ranks, and the train step on one. The checks are in torch_ranks.py."""
 
-import os
-import subprocess
-import sys
-import time
-from pathlib import Path
+from functools import partial
 
 import pytest
+import ranks
 import torch
 from torch_helpers import Tied, loss_of, tokens, train
 
 import talweg as tw
 
-
-def launch(job, size, folder):
-    script, logs = Path(__file__).with_name("torch_ranks.py"), []
-    environment = os.environ | {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
-    ranks, deadline = [], time.monotonic() + 400
-    for rank in range(size):
-        logs.append(folder / f"{job}{rank}.log")
-        with logs[-1].open("w") as log:
-            command = [sys.executable, script, job, str(rank), str(size), folder]
-            ranks.append(subprocess.Popen(command, env=environment, stderr=log))
-    try:
-        codes = [rank.wait(max(deadline - time.monotonic(), 0)) for rank in ranks]
-    finally:
-        for rank in ranks:
-            rank.kill()
-    assert not any(codes), "\n".join(log.read_text()[-3000:] for log in logs)
+launch = partial(ranks.launch, "torch_ranks.py")
 
 
 def test_four_ranks_save_and_lose_one_and_two_ranks_go_on(tmp_path):
@@ -36,7 +18,7 @@ def test_four_ranks_save_and_lose_one_and_two_ranks_go_on(tmp_path):
 
 
 def test_two_ranks_equal_one_process(tmp_path):
-    launch("pair", 2, tmp_path)
+    launch("pair", 2, tmp_path, forked=False)
 
 
 def test_three_ranks_equal_one_process(tmp_path):

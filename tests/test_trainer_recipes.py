@@ -1,13 +1,10 @@
 """`with_recipe` and `lightning_optimizer`. The checks on two ranks are in trainer_ranks.py."""
 
 import dataclasses
-import os
-import subprocess
-import sys
 import warnings
-from pathlib import Path
 
 import pytest
+import ranks
 import torch
 from trainer_helpers import TOKENS, logged, plain_loop, rows, tiny_gpt2
 
@@ -20,16 +17,7 @@ COSINE = tw.schedules.Cosine(STEPS)
 
 
 def test_two_ranks_divide_the_work_equal_one_process_and_resume(tmp_path):
-    script = Path(__file__).with_name("trainer_ranks.py")
-    environment = os.environ | {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
-    ranks = [
-        subprocess.Popen([sys.executable, script, rank, tmp_path], env=environment) for rank in "01"
-    ]
-    try:
-        assert [rank.wait(280) for rank in ranks] == [0, 0]
-    finally:
-        for rank in ranks:
-            rank.kill()
+    ranks.launch("trainer_ranks.py", "check_all", 2, tmp_path)
 
 
 @pytest.fixture

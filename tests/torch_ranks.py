@@ -1,18 +1,16 @@
-"""What each rank does in the tests of DDP and FSDP2: `torch_ranks.py JOB RANK SIZE FOLDER`."""
+"""What each rank does in the tests of DDP and FSDP2. test_torch_distributed.py launches it."""
 
 import copy
-import datetime
 import importlib.util
 import itertools
 import os
 import pickle
-import sys
 from collections import Counter
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 
 import pytest
+import ranks
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
@@ -614,9 +612,4 @@ def three(folder):
 
 
 if __name__ == "__main__":
-    job, rank, size, folder = sys.argv[1], int(sys.argv[2]), int(sys.argv[3]), Path(sys.argv[4])
-    store, limit = f"file://{folder / job}.store", datetime.timedelta(seconds=200)
-    dist.init_process_group("gloo", store, limit, size, rank)
-    globals()[job](folder)
-    dist.barrier()
-    os._exit(0)  # gloo's threads can abort an interpreter that is shutting down
+    ranks.serve(four, two, pair, three)

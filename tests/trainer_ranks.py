@@ -1,14 +1,12 @@
-"""What each of two ranks does in the tests of trainers: `trainer_ranks.py RANK FOLDER`."""
+"""What each of two ranks does in the tests of trainers. test_trainer_recipes.py launches it."""
 
-import datetime
 import gc
 import os
-import sys
-from pathlib import Path
 from unittest import mock
 
 import lightning
 import pytest
+import ranks
 import torch
 import torch.distributed as dist
 from accelerate import DistributedType
@@ -174,6 +172,11 @@ def check_lightning(folder, strategy):
 
 
 def check_all(folder):
+    # What torchrun would set. The ranks meet through a file, so nothing listens at this address.
+    rank = str(dist.get_rank())
+    os.environ |= {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "2"}
+    os.environ |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0"}
+    gc.freeze()  # Accelerate asks for a full collection again and again
     check_hugging_face(folder / "ddp")
     check_every_kind_of_checkpoint(folder)
     check_checkpoints_on_a_signal_keep_the_state_whole(folder / "signal")
@@ -186,13 +189,4 @@ def check_all(folder):
 
 
 if __name__ == "__main__":
-    rank, folder = sys.argv[1], Path(sys.argv[2])
-    # What torchrun would set. The ranks meet through a file, so nothing listens at this address.
-    os.environ |= {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "2"}
-    os.environ |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0"}
-    store, limit = f"file://{folder}/store", datetime.timedelta(seconds=200)
-    dist.init_process_group("gloo", store, limit, 2, int(rank))
-    gc.freeze()  # Accelerate asks for a full collection again and again
-    check_all(folder)
-    dist.barrier()
-    os._exit(0)  # gloo's threads can abort an interpreter that is shutting down
+    ranks.serve(check_all)
