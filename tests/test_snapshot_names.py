@@ -62,6 +62,7 @@ def places(snapshot, *names_of_target, **options):
         ("ln.bias", "ln/beta"),
         ("wte.weight", "wte/embedding", "wte/embeddings"),
         ("attn.q_proj.weight", "attn/query/kernel", "attn/query_proj/weight"),
+        ("attn.k_proj_weight", "attn/key/kernel"),
         ("attn.out_proj.bias", "attn/out/bias", "attn/attention_output/bias", "attn.o_proj.bias"),
     ],
 )
@@ -168,7 +169,8 @@ def test_keras_layers_match_whatever_numbers_the_process_has_reached():
         return [x.numpy().flat[0] for x in model.optimizer.momentums]
 
     snapshot = tw.keras.export_state(in_keras(*dense("dense_1", "dense_2", "last")))
-    assert taken(in_keras(*dense("last", "dense_2", "dense_3"))) == [3, 1, 2]
+    with pytest.warns(UserWarning, match="anew, so .*dense_2/kernel do not get the state that"):
+        assert taken(in_keras(*dense("last", "dense_2", "dense_3"))) == [3, 1, 2]
     longer = in_keras(*dense("dense_4", "dense_5", "dense_6", "last"))
     assert taken(longer, strict=False) == [1, 2, 0, 3]
     other = in_keras(*dense("first", "dense_7", "dense_9"))
@@ -185,6 +187,7 @@ def test_keras_layers_match_whatever_numbers_the_process_has_reached():
     [
         (("dense_4", "dense_2", "dense_3"), [0, 2, 3]),  # the first layer is replaced
         (("dense_2", "dense_3"), [2, 3]),  # it is dropped
+        (("dense_1", "dense_3", "dense_4"), [1, 3, 0]),  # the second is dropped, and a head added
         (("dense", "dense_1", "dense_2", "dense_3"), [0, 1, 2, 3]),  # one is put before it
     ],
 )
@@ -196,6 +199,67 @@ def test_keras_numbers_that_can_be_read_in_two_ways_are_ambiguous(names, as_they
             tw.keras.import_state(model, snapshot, strict=strict)
     tw.keras.import_state(model, snapshot, names=lambda name: name, strict=False)
     assert [x.numpy().flat[0] for x in model.optimizer.momentums] == as_they_stand
+
+
+def test_a_new_keras_head_does_not_get_the_state_of_the_old_one():
+    snapshot = tw.keras.export_state(in_keras(*dense("dense_1", "dense_2", "dense_3")))
+    model = in_keras(*dense("dense_1", "dense_2", "dense_4"))
+    with pytest.raises(ValueError, match="do not match"):
+        tw.keras.import_state(model, snapshot)
+    tw.keras.import_state(model, snapshot, strict=False)
+    assert [x.numpy().flat[0] for x in model.optimizer.momentums] == [1, 2, 0]
+
+    snapshot = tw.keras.export_state(in_keras(*dense("body", "dense_1")))
+    model = in_keras(*dense("body", "dense_2"))
+    tw.keras.import_state(model, snapshot, names=lambda name: name, strict=False)
+    assert [x.numpy().flat[0] for x in model.optimizer.momentums] == [1, 0]
+
+
+def test_keras_layers_are_counted_among_their_siblings():
+    class Block(keras.Layer):
+        def build(self, shape):
+            (self.inner,) = dense("dense")  # as BERT's blocks name theirs
+
+        def call(self, x):
+            return self.inner(x)
+
+    snapshot = tw.keras.export_state(in_keras(Block(), *dense("dense")))
+    model = in_keras(Block(), *dense("dense_1"))
+    for momentum in model.optimizer.momentums:
+        momentum.assign(np.zeros(momentum.shape))
+    tw.keras.import_state(model, snapshot)
+    assert [x.numpy().flat[0] for x in model.optimizer.momentums] == [1, 2]
+
+
+@pytest.mark.parametrize("outputs", [3, 5])
+def test_the_keras_model_shows_the_axes_to_an_optimiser_that_was_made_without_it(outputs):
+    def compiled(rule):
+        layer = keras.layers.Conv2DTranspose(outputs, 2, use_bias=False, name="up")
+        model = keras.Sequential([keras.Input([4, 4, 3]), layer])
+        model.compile(tw.keras.Optimizer(rule))
+        return model
+
+    layer = nn.ConvTranspose2d(3, outputs, 2, bias=False)
+    optimizer, model = stepped(nn.ModuleDict({"up": layer})), compiled(tw.AdamW())
+    tw.keras.import_state(model, snapshot := tw.torch.export_state(optimizer))
+    expected = optimizer.state[layer.weight]["m"].permute(2, 3, 1, 0)
+    assert any(np.array_equal(x.numpy(), expected) for x in model.optimizer.variables)
+    back = tw.keras.export_state(model).arrays(model.weights[0].path)
+    np.testing.assert_equal(back, snapshot.arrays("up.weight"))
+    with pytest.warns(UserWarning, match="guessed the axes of .*up/kernel wrongly"):
+        tw.keras.export_state(compiled(tw.Shampoo()))
+
+
+def test_attention_with_keys_of_another_width_has_three_weights_and_one_bias():
+    attention = nn.MultiheadAttention(4, 2, kdim=3, vdim=5)
+    optimizer = stepped(attention)
+    theirs = linen.MultiHeadDotProductAttention(2)
+    params = theirs.init(jax.random.key(0), *(jnp.ones((1, width)) for width in (4, 3, 5)))
+    state = optax.adam(0.1).init(params)
+    moments = tw.jax.import_state(state, tw.torch.export_state(optimizer), params)[0].mu["params"]
+    key, bias = (optimizer.state[x]["m"] for x in (attention.k_proj_weight, attention.in_proj_bias))
+    np.testing.assert_array_equal(moments["key"]["kernel"], key.T.reshape(3, 2, 2))
+    np.testing.assert_array_equal(moments["key"]["bias"], bias[4:8].reshape(2, 2))
 
 
 def test_numbers_that_keras_shares_with_another_framework_stand_only_if_all_match():

@@ -356,6 +356,47 @@ def test_masks_that_the_snapshot_lacks_make_up_for_the_last_choice(kind, scope):
         np.testing.assert_equal(after.weights()[f"{layer}.weight"] == 0, size < np.median(rivals))
 
 
+@pytest.mark.parametrize("kind", RUNS)
+def test_masks_are_chosen_again_for_other_settings_whose_ramp_is_over(kind):
+    def recipe(final, end):
+        ramp = tw.schedules.SparsityRamp(final=final, end=end)
+        return tw.Recipe(tw.AdamW(0.01), prune=tw.Prune(ramp, include="*wide*"))
+
+    def zeros(after):
+        options = {"recipe": after} if kind is JaxRun else {}
+        return moved(run, kind, after, **options).train(GRADS[3:4]).weights()["wide.weight"] == 0
+
+    run = TorchRun(recipe(0.25, end=2)).train(GRADS[:3])
+    size = abs(run.weights()["wide.weight"])
+    with pytest.warns(UserWarning, match="masks of .* are chosen now"):
+        np.testing.assert_equal(zeros(recipe(0.5, end=2)), size < np.median(size))
+    for same_for_now in (recipe(0.25, end=2), recipe(0.5, end=9)):
+        np.testing.assert_equal(zeros(same_for_now), size == 0)
+
+
+@pytest.mark.parametrize("scope", ["tensor", "global"])
+def test_new_masks_leave_a_tensor_of_zeros_free_to_learn(scope):
+    prune = tw.Prune(tw.schedules.SparsityRamp(final=0.5, end=2), scope=scope, include="*[wm]i*")
+    run = TorchRun(torch_adamw).train(GRADS[:3])
+    run.model["wide"].weight.data.zero_()
+    with pytest.warns(UserWarning, match="all zeros stays free"):
+        after = moved(run, TorchRun, tw.Recipe(tw.AdamW(0.01), prune=prune)).train(GRADS[3:4])
+    assert after.weights()["wide.weight"].all()
+    assert np.mean(after.weights()["mix.weight"] == 0) == 0.5
+
+
+def test_a_pruner_after_optax_gets_its_masks_from_the_recipe():
+    prune = tw.Prune(tw.schedules.SparsityRamp(final=0.5, end=2), include="*wide*")
+    run, tx = (
+        TorchRun(torch_adamw).train(GRADS[:3]),
+        optax.chain(optax.adamw(0.01), tw.jax.pruner(prune)),
+    )
+    size = abs(run.weights()["wide.weight"])
+    with pytest.warns(UserWarning, match="masks of .* are chosen now"):
+        after = moved(run, JaxRun, tx, recipe=tw.Recipe(tw.AdamW(), prune=prune)).train(GRADS[3:4])
+    np.testing.assert_equal(after.weights()["wide.weight"] == 0, size < np.median(size))
+
+
 def test_jax_says_that_it_cannot_choose_masks_without_the_recipe():
     run = JaxRun(tw.Recipe(tw.AdamW(0.01), prune=tw.Prune(0.5)))
     with pytest.warns(UserWarning, match="will not be pruned until .* recipe="):

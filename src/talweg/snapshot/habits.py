@@ -17,6 +17,7 @@ PROJECTIONS = ("query", "key", "value")
 """What torch's attention keeps in one matrix, in this order."""
 
 _FUSED = {"in_proj_weight": (), "in_proj_bias": ("bias",)}
+_UNFUSED = {f"{full[0]}_proj_weight": full for full in PROJECTIONS}  # with kdim= or vdim=
 _WEIGHT = ("weight", "kernel", "w", "scale", "gamma", "embedding", "embeddings")
 _BIAS = ("beta", "b")
 _LAYERS = {"out_proj": "out", "o_proj": "out", "output_proj": "out", "attention_output": "out"}
@@ -27,6 +28,7 @@ _NUMBER = re.compile(r"_(\d+)(?=\.|$)")
 def key_of(name: str) -> Key:
     """A layer's weight goes by the layer's path alone, as a bare parameter in its place would."""
     *path, last = _NUMBER.sub(r".\1", dotted(name).lower()).split(".")
+    last = _UNFUSED.get(last, last)
     ending = () if last in _WEIGHT else ("bias",) if path and last in _BIAS else (last,)
     return (*(_LAYERS.get(part, part) for part in path), *ending)
 

@@ -1,14 +1,16 @@
-"""The masks with which a recipe begins to prune in mid-run, when the snapshot has none."""
+"""The masks with which a recipe begins to prune in mid-run, if the snapshot's do not serve."""
 
 import functools
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+import json
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from talweg.ops import host
 from talweg.pruning import masks
 from talweg.pruning.settings import Prune
+from talweg.schedules import SparsityRamp
 from talweg.snapshot.records import Record
 
 
@@ -17,6 +19,15 @@ class Pruning(NamedTuple):
 
     prune: Prune
     weights: Callable[[int], np.ndarray]
+
+
+def is_outdated(recipe: Mapping[str, Any] | None, prune: Prune, step: int) -> bool:
+    """Whether a snapshot's `recipe` pruned otherwise than `prune`, whose last choice is past."""
+    ramp = prune.sparsity
+    if recipe is None or not isinstance(ramp, SparsityRamp) or step <= ramp.end:
+        return False
+    old, new = json.loads(json.dumps([recipe.get("prune") or {}, prune.to_dict()]))
+    return any(old.get(key) != new.get(key) for key in ("sparsity", "scope", "block", "pattern"))
 
 
 class NewMasks:
@@ -36,9 +47,13 @@ class NewMasks:
         return self._choose(list(self._layouts))
 
     def _choose(self, indices: list[int]) -> dict[int, np.ndarray]:
-        weights, layouts = [*map(self._weights, indices)], [self._layouts[i] for i in indices]
+        """A tensor that is all zeros has merely been initialised so, and is not pruned."""
+        weights = {i: self._weights(i) for i in indices}
+        blank = {i: np.ones(x.shape, bool) for i, x in weights.items() if not x.any()}
+        rest = [i for i in indices if i not in blank]
+        tensors = [weights[i] for i in rest], [self._layouts[i] for i in rest]
         if self._last is None:
-            chosen = masks.inherit(host, self._prune, weights, layouts)
+            chosen = masks.inherit(host, self._prune, *tensors)
         else:
-            chosen = masks.choose(host, self._prune, self._last, weights, layouts)
-        return dict(zip(indices, chosen, strict=True))
+            chosen = masks.choose(host, self._prune, self._last, *tensors)
+        return blank | dict(zip(rest, chosen, strict=True))

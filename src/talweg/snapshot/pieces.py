@@ -47,12 +47,14 @@ class Matches:
         targets: The optimiser's parameters.
         pairs: The source's piece for each of the targets' pieces that has one.
         ambiguous: A clause for each name that could mean several others.
+        shifted: The targets that are paired by Keras' numbering, though a source has their name.
     """
 
     sources: Sequence[Record]
     targets: Sequence[Record]
     pairs: dict[Piece, Piece] = field(default_factory=dict)
     ambiguous: set[str] = field(default_factory=set)
+    shifted: Sequence[int] = ()
 
     def by_target(self) -> dict[int, list[tuple[Piece, Piece]]]:
         """The pairs of each target that has all its pieces, in their order."""

@@ -25,8 +25,9 @@ def of_unmatched_names(unmatched: Sequence[str], unused: Sequence[str]) -> Value
         lines.append("A torch optimiser knows its parameters' names only if it is given the model.")
     elif unmatched and unused:
         lines.append(
-            "names= maps the snapshot's names to the optimiser's. A stack of layers that talweg "
-            "has not recognised needs layouts=, such as 'bio'."
+            "names= maps the snapshot's names to the optimiser's, and {'model': ''} drops a "
+            "prefix. A stack of layers that talweg has not recognised needs layouts=, such as "
+            "'bio'."
         )
     else:
         lines.append("strict=False allows parameters that only one side trains.")

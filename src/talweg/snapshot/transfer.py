@@ -11,7 +11,7 @@ from talweg._warnings import warn
 from talweg.engine.parameters import Hints, listed
 from talweg.snapshot import axes, matching, refusals
 from talweg.snapshot.contents import Snapshot
-from talweg.snapshot.masks import NewMasks, Pruning
+from talweg.snapshot.masks import NewMasks, Pruning, is_outdated
 from talweg.snapshot.parameter import ParameterImport
 from talweg.snapshot.records import Record
 from talweg.snapshot.renaming import Names
@@ -71,8 +71,10 @@ class Transfer:
 
         notes = losses + _sentences(named, ParameterImport.remarks)
         notes += _changed_rate(named) if strict else []
-        pruned = (i for i, target in enumerate(targets) if "mask" in target.keys)
-        maskless = [i for i in pruned if snapshot.step and "mask" not in self._given(i)]
+        notes += _about_shifts([targets[i].name for i in matches.shifted])
+        pruned = [i for i, target in enumerate(targets) if "mask" in target.keys and snapshot.step]
+        are_outdated = pruning and is_outdated(contents.recipe, pruning.prune, snapshot.step)
+        maskless = [i for i in pruned if are_outdated or "mask" not in self._offered(i)]
         self._maskless = set(maskless if pruning else ())
         self._new_masks = pruning and NewMasks(pruning, targets, snapshot.step)
         notes += _about_new_masks([targets[i].name for i in maskless], pruning)
@@ -97,6 +99,9 @@ class Transfer:
             yield "mask", self._new_masks.of(index)
 
     def _given(self, index: int) -> list[str]:
+        return [key for key in self._offered(index) if key != "mask" or index not in self._maskless]
+
+    def _offered(self, index: int) -> list[str]:
         return self._imports[index].keys if index in self._imports else []
 
 
@@ -119,11 +124,22 @@ def _sentences(
     return [template.format(listed(names)) for template, names in found.items()]
 
 
+def _about_shifts(names: Sequence[str]) -> list[str]:
+    note = (
+        f"Keras seems to have numbered the same layers anew, so {listed(names)} do not get the "
+        "state that has their names. If the layers have changed, pass names=lambda name: name"
+    )
+    return [note] if names else []
+
+
 def _about_new_masks(names: Sequence[str], pruning: Pruning | None) -> list[str]:
     if not names:
         return []
     if pruning:
-        return [f"the masks of {listed(names)} are chosen now, at the sparsity that is due"]
+        return [
+            f"the masks of {listed(names)} are chosen now, at the sparsity that is due. A tensor "
+            "that is all zeros stays free to learn"
+        ]
     return [
         f"{listed(names)} will not be pruned until masks are next chosen, which after a ramp's end "
         "is never. With recipe=, JAX's import_state chooses them now"

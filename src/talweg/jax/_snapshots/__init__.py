@@ -72,7 +72,8 @@ def import_state(
         recipe: That of talweg's optimiser. A state does not show the options `rate_in_momentum`
             and `max_of`, so without it they are taken from the snapshot's recipe. If that has
             none, a warning says where they matter. It is also needed to choose the pruning masks
-            that a snapshot lacks.
+            that a snapshot lacks. For optax's own optimiser with talweg's `pruner`, give any recipe
+            that has the pruner's settings as its `prune`.
         names: Maps the snapshot's names to those in `params`, where they differ by more than a
             framework's habits. A mapping may rename whole modules, and a function may give None
             for a name that stays.

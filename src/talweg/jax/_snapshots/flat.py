@@ -38,7 +38,7 @@ class FlatState:
     """A state of talweg's or of optax's own, with the parameters and any recipe that it is for."""
 
     def __init__(self, state: PyTree, params: PyTree, recipe: Recipe | None, hints: Hints) -> None:
-        self.recipe, self.hints, given = recipe, hints, Leaves(params)
+        self.hints, given = hints, Leaves(params)
         self._leaves, self._structure = jax.tree.flatten(state)
         if any(is_traced(x) or isinstance(x, jax.ShapeDtypeStruct) for x in self._leaves):
             raise TypeError("a snapshot needs the state's real arrays, outside jit and eval_shape")
@@ -47,11 +47,12 @@ class FlatState:
         self._places = places = Places(state, given.names)
         self._weights = dict(zip(given.names, given.arrays, strict=True))
         self._parameters = [x for x in parameters_of(params, hints) if x.name in places.holdings]
-        self._check_kind()
+        self._check_kind(recipe)
+        self.recipe, self._prune = recipe if places.has_talweg else None, recipe and recipe.prune
         self._entries: dict[str, Entry] = {}
-        if recipe is not None:
+        if self.recipe is not None:
             with warnings.catch_warnings(action="ignore"):  # init has given them
-                self._entries = {x.name: x for x in given.plan(recipe, hints).entries}
+                self._entries = {x.name: x for x in given.plan(self.recipe, hints).entries}
 
     @property
     def run_keys(self) -> Collection[str]:
@@ -63,7 +64,7 @@ class FlatState:
             parameter = self._parameters[index]
             return _numpy(self._weights[parameter.name]).astype(work_dtype(parameter.dtype))
 
-        return Pruning(self.recipe.prune, weights) if self.recipe and self.recipe.prune else None
+        return Pruning(self._prune, weights) if self._prune else None
 
     def records(self, step: int) -> list[Record]:
         """With the rates that they would have after `step` steps."""
@@ -156,14 +157,14 @@ class FlatState:
     def _number(self, leaf: int) -> Any:
         return _numpy(self._leaves[leaf]).item()
 
-    def _check_kind(self) -> None:
+    def _check_kind(self, recipe: Recipe | None) -> None:
         places = self._places
         arrays = [path for path, leaf in places.unknown.items() if np.ndim(self._leaves[leaf])]
         if arrays and not places.has_talweg:
             raise not_a_state(f"one that has {listed(arrays)}")
         if places.unknown:
             warn(f"a snapshot has no place for this state: {listed(list(places.unknown))}")
-        if self.recipe is not None and not places.has_talweg:
+        if recipe and not (places.has_talweg or (places.pruner_counts and recipe.prune)):
             raise TypeError("recipe= is for talweg's optimiser, and this state is optax's own")
 
     def _record(self, parameter: Parameter, step: int) -> Record:

@@ -27,7 +27,7 @@ def export_state(
     Args:
         optimizer: talweg's, or Keras' Adam, AdamW or SGD, or a model that was compiled with one.
         model: The model that it trains, if that was not compiled with it. It builds an optimiser
-            that is not built yet, and shows the axes of its variables to Keras' own.
+            that is not built yet, and shows the axes of its variables.
         layouts: For Keras' own optimisers: the meaning of each axis, by name pattern, where the
             model does not show it.
 
@@ -59,7 +59,7 @@ def import_state(
         optimizer: talweg's, or Keras' Adam, AdamW or SGD, or a model that was compiled with one.
         snapshot: From any framework's `export_state`, or from `Snapshot.load`.
         model: The model that it trains, if that was not compiled with it. It builds an optimiser
-            that is not built yet, and shows the axes of its variables to Keras' own.
+            that is not built yet, and shows the axes of its variables.
         names: Maps the snapshot's names to the variables' paths, where they differ by more than a
             framework's habits. A mapping may rename whole layers, and a function may give None
             for a name that stays.

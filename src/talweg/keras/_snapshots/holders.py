@@ -8,9 +8,11 @@ from typing import Any
 import keras
 import numpy as np
 
+from talweg._warnings import warn
 from talweg.engine import narrow
 from talweg.engine.counters import Counters
-from talweg.engine.parameters import Hints
+from talweg.engine.parameters import Hints, listed
+from talweg.engine.plan import Entry
 from talweg.engine.state import AVERAGE, run_state
 from talweg.keras import _hooks, _state
 from talweg.keras._backends import backend
@@ -103,10 +105,34 @@ class OwnHolder(Holder):
         scale, counts = _numpy(executor.scale()), _numpy(executor.state.counts).tolist()
         records = (
             Record.of_entry(entry, count, next_rate(self.recipe, entry.rule, step, scale))
-            for entry, count in zip(executor.plan.entries, counts, strict=True)
+            for entry, count in zip(self._entries_with_true_axes(), counts, strict=True)
         )
         with_ema = [replace(x, by_weight=x.by_weight + self._ema_keys) for x in records]
         return renumbered(with_ema, self._model)
+
+    def _entries_with_true_axes(self) -> list[Entry]:
+        """An optimiser that was made without `model=` has guessed the axes, which the model shows.
+
+        Where its steps depend on the guess, so does its state, and the guess must stand.
+        """
+        entries, prune = list(self._executor.plan.entries), self.recipe.prune
+        if self._model is None:
+            return entries
+        shown = Survey(self.hints, self._model).describe(self._params, self._optimizer._var_key)
+        has_structure, doubted = prune and (prune.block or prune.pattern), []
+        for index, (entry, parameter) in enumerate(zip(entries, shown, strict=True)):
+            if parameter.layout == entry.parameter.layout:
+                continue
+            if entry.view or (entry.pruned and has_structure):
+                doubted.append(entry.name)
+            else:
+                entries[index] = replace(entry, parameter=parameter)
+        if doubted:
+            warn(
+                f"the optimiser has guessed the axes of {listed(doubted)} wrongly, so their state "
+                "will not suit another framework. Make the optimiser with model="
+            )
+        return entries
 
     def contents(self) -> Contents:
         self._executor.check_whole()
