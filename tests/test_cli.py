@@ -23,6 +23,15 @@ rule: {name: AdamW, lr: 1e-2}
 schedule: {name: cosine, steps: 1_000, warmup: 2}
 prune: {sparsity: {name: sparsity_ramp, final: 0.5, end: 8}, every: 2}
 """
+# A gloo thread that outlives Python aborts the process, but only now and then. This shows each one.
+NAME_THREADS_AT_EXIT = """
+import atexit, pathlib, sys
+
+@atexit.register
+def name_threads():
+    for name in pathlib.Path("/proc/self/task").glob("*/comm"):
+        print("at exit:", name.read_text(), file=sys.stderr)
+"""
 
 
 @pytest.fixture
@@ -167,6 +176,7 @@ def test_torchrun_gives_one_report_with_the_losses_of_one_process(talweg):
     race = ["race", "muon", "--workload", "odd.py:make", "--steps", "10", "--tune", "--trials", "3"]
     race += ["--json"]
     assert talweg(*race, "one.json")[0] == 0
+    Path("odd.py").write_text(Path("odd.py").read_text() + NAME_THREADS_AT_EXIT)
     launch = "-m torch.distributed.run --nproc-per-node 2 --rdzv-backend c10d"
     launch += " --rdzv-endpoint 127.0.0.1:0 --local-addr 127.0.0.1 -m talweg"
     done = subprocess.run(
@@ -177,6 +187,8 @@ def test_torchrun_gives_one_report_with_the_losses_of_one_process(talweg):
         timeout=240,
     )
     assert done.returncode == 0, done.stderr
+    assert "at exit:" in done.stderr or sys.platform != "linux"
+    assert "at exit: pt_gloo" not in done.stderr
     assert done.stdout.count("Winner") == done.stdout.count("2 ranks") == 1
     one, two = (json.loads(Path(name).read_text())["runs"] for name in ("one.json", "two.json"))
     assert [run["loss"] for run in two] == pytest.approx([run["loss"] for run in one], rel=1e-4)

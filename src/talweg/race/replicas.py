@@ -1,5 +1,7 @@
 """Where a race runs: on one device, or on the ranks that torchrun started."""
 
+import gc
+import importlib
 import os
 import signal
 import threading
@@ -82,13 +84,29 @@ def join(device: str | torch.device) -> Iterator[Replicas]:
     device = _usable(device)
     with ExitStack() as cleanup:
         if int(os.environ.get("WORLD_SIZE", "1")) > 1 and not distributed.is_initialized():
-            distributed.init_process_group(distributed.get_default_backend_for_device(device))
-            cleanup.callback(distributed.destroy_process_group)
+            cleanup.enter_context(_process_group(device))
         replicas = Replicas(device)
         if threading.current_thread() is threading.main_thread():
             previous = signal.signal(signal.SIGINT, replicas._interrupt)
             cleanup.callback(signal.signal, signal.SIGINT, previous)
         yield replicas
+
+
+@contextmanager
+def _process_group(device: torch.device) -> Iterator[None]:
+    """Start torch's default group, and leave nothing that refers to it when it is destroyed.
+
+    gloo's threads run for as long as the group is referred to. If one of them frees a tensor while
+    Python is shutting down, the process aborts, and torchrun reports a finished race as failed.
+    """
+    # This module's default arguments would keep the group for ever if torch imported it later.
+    importlib.import_module("torch.distributed.nn")
+    distributed.init_process_group(distributed.get_default_backend_for_device(device))
+    try:
+        yield
+    finally:
+        gc.collect()  # DDP models refer to the group, and are in reference cycles
+        distributed.destroy_process_group()
 
 
 def _usable(name: str | torch.device) -> torch.device:
