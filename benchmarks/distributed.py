@@ -71,6 +71,7 @@ def work(rank: int, store: str) -> None:
         show("Width 128, 16 matrices, one thread a rank", ["rule", *columns], times)
         columns = ["matrices", "collectives a step", "bytes sent", "4P(W − 1)/W"]
         show("What a rank sends under Shampoo with clipping", columns, sent)
+    distributed.barrier()  # gloo can abort a process that exits straight after exchanging tensors
     distributed.destroy_process_group()
 
 
